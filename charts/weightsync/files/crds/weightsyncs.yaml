@@ -1,0 +1,596 @@
+# Generated from operator/resource.py by `make generate`.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: weightsyncs.weightsync.dev
+spec:
+  group: weightsync.dev
+  scope: Namespaced
+  names:
+    kind: WeightSync
+    plural: weightsyncs
+    singular: weightsync
+    shortNames:
+    - wsync
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Ready
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].status
+      priority: 0
+    - name: Target
+      type: string
+      jsonPath: .status.target.name
+      priority: 0
+    - name: Current
+      type: string
+      jsonPath: .status.current.name
+      priority: 0
+    - name: Updated
+      type: integer
+      jsonPath: .status.updatedReplicas
+      priority: 0
+    - name: Replicas
+      type: integer
+      jsonPath: .status.replicas
+      priority: 0
+    - name: Reason
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      priority: 0
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+      priority: 0
+    - name: Message
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].message
+      priority: 1
+    schema:
+      openAPIV3Schema:
+        description: Makes a set of inference pods serve one version of a trainer's weights.
+        properties:
+          apiVersion:
+            type: string
+          kind:
+            type: string
+          metadata:
+            type: object
+          spec:
+            properties:
+              trainer:
+                properties:
+                  podSelector:
+                    properties:
+                      matchLabels:
+                        additionalProperties:
+                          type: string
+                        default: {}
+                        description: Labels that a pod must have.
+                        type: object
+                      matchExpressions:
+                        default: []
+                        description: Requirements that a pod's labels must meet.
+                        items:
+                          properties:
+                            key:
+                              description: The label's key.
+                              type: string
+                            operator:
+                              description: How the label relates to the values.
+                              enum:
+                              - In
+                              - NotIn
+                              - Exists
+                              - DoesNotExist
+                              type: string
+                            values:
+                              default: []
+                              description: The values, for In and NotIn.
+                              items:
+                                type: string
+                              type: array
+                          required:
+                          - key
+                          - operator
+                          type: object
+                          x-kubernetes-validations:
+                          - message: In and NotIn need values; Exists and DoesNotExist take none
+                            rule: (self.operator in ['In', 'NotIn']) == (size(self.values) > 0)
+                        maxItems: 32
+                        type: array
+                    type: object
+                    x-kubernetes-validations:
+                    - message: give matchLabels or matchExpressions
+                      rule: size(self.matchLabels) + size(self.matchExpressions) > 0
+                    description: Adopts existing pods of any workload kind. They must opt in with the
+                      label weightsync.dev/name, set to this resource's name.
+                  deployment:
+                    properties:
+                      replicas:
+                        maximum: 1000
+                        minimum: 0
+                        type: integer
+                        description: How many pods to run. Leave it out to let an autoscaler decide.
+                      template:
+                        description: A pod template. The operator adds its labels, and for a rollout the
+                          readiness gate, any missing probes and the engine's environment.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                    required:
+                    - template
+                    type: object
+                    description: Has the operator create and own a Deployment.
+                  container:
+                    maxLength: 63
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                    type: string
+                    description: The container to use. The default is the pod's first.
+                type: object
+                x-kubernetes-validations:
+                - message: give either podSelector or deployment
+                  rule: has(self.podSelector) != has(self.deployment)
+                description: The pod that holds the checkpoints and sends them. Of several, one is used.
+              source:
+                properties:
+                  path:
+                    description: 'In the trainer''s container: one Hugging Face safetensors checkpoint,
+                      or a folder of them named step-N, checkpoint-N or global_step_N.'
+                    maxLength: 4096
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be an absolute path
+                      rule: self.startsWith('/')
+                required:
+                - path
+                type: object
+                description: Where versions come from.
+              version:
+                default: latest
+                description: latest follows the highest finished step. A checkpoint folder's name pins
+                  that version, and can roll back to it.
+                maxLength: 63
+                pattern: ^[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$
+                type: string
+              rollouts:
+                description: The inference pods. A pod that several rollouts select belongs to the first.
+                items:
+                  properties:
+                    podSelector:
+                      properties:
+                        matchLabels:
+                          additionalProperties:
+                            type: string
+                          default: {}
+                          description: Labels that a pod must have.
+                          type: object
+                        matchExpressions:
+                          default: []
+                          description: Requirements that a pod's labels must meet.
+                          items:
+                            properties:
+                              key:
+                                description: The label's key.
+                                type: string
+                              operator:
+                                description: How the label relates to the values.
+                                enum:
+                                - In
+                                - NotIn
+                                - Exists
+                                - DoesNotExist
+                                type: string
+                              values:
+                                default: []
+                                description: The values, for In and NotIn.
+                                items:
+                                  type: string
+                                type: array
+                            required:
+                            - key
+                            - operator
+                            type: object
+                            x-kubernetes-validations:
+                            - message: In and NotIn need values; Exists and DoesNotExist take none
+                              rule: (self.operator in ['In', 'NotIn']) == (size(self.values) > 0)
+                          maxItems: 32
+                          type: array
+                      type: object
+                      x-kubernetes-validations:
+                      - message: give matchLabels or matchExpressions
+                        rule: size(self.matchLabels) + size(self.matchExpressions) > 0
+                      description: Adopts existing pods of any workload kind. They must opt in with the
+                        label weightsync.dev/name, set to this resource's name.
+                    deployment:
+                      properties:
+                        replicas:
+                          maximum: 1000
+                          minimum: 0
+                          type: integer
+                          description: How many pods to run. Leave it out to let an autoscaler decide.
+                        template:
+                          description: A pod template. The operator adds its labels, and for a rollout
+                            the readiness gate, any missing probes and the engine's environment.
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                      required:
+                      - template
+                      type: object
+                      description: Has the operator create and own a Deployment.
+                    container:
+                      maxLength: 63
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                      type: string
+                      description: The container to use. The default is the pod's first.
+                    name:
+                      description: Unique within this resource. An owned Deployment is named RESOURCE-NAME.
+                      maxLength: 40
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                      type: string
+                      x-kubernetes-validations:
+                      - message: that name is the trainer's
+                        rule: self != 'trainer'
+                    engine:
+                      description: The inference engine that the pods run.
+                      type: string
+                      enum:
+                      - vllm
+                    port:
+                      default: 8000
+                      description: The engine's HTTP port.
+                      maximum: 65535
+                      minimum: 1
+                      type: integer
+                    recovery:
+                      default: Evict
+                      description: What happens to a pod whose engine no longer answers after a failed
+                        update. Either way it takes no traffic.
+                      enum:
+                      - Evict
+                      - Manual
+                      type: string
+                    transfer:
+                      properties:
+                        mode:
+                          default: Broadcast
+                          description: 'Broadcast: the trainer pod''s job joins the engines'' own process
+                            groups.'
+                          type: string
+                          enum:
+                          - Broadcast
+                        backend:
+                          default: nccl
+                          description: The library that carries the broadcast.
+                          type: string
+                          enum:
+                          - nccl
+                        bucketSize:
+                          default: 128Mi
+                          description: Bytes in one broadcast. Each group's sender holds two buckets in
+                            host memory and two on its GPU, and each engine rank holds two.
+                          maxLength: 16
+                          pattern: ^[0-9]{1,12}(Ki|Mi|Gi|k|M|G)?$
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be between 1Ki and 16Gi
+                            rule: '!quantity(self).isLessThan(quantity(''1Ki'')) && !quantity(self).isGreaterThan(quantity(''16Gi''))'
+                        maxGroupSize:
+                          default: 8
+                          description: The most pods that share one broadcast. A failed transfer reaches
+                            only its own group.
+                          maximum: 128
+                          minimum: 1
+                          type: integer
+                      type: object
+                      default:
+                        mode: Broadcast
+                        backend: nccl
+                        bucketSize: 128Mi
+                        maxGroupSize: 8
+                      description: How weights travel.
+                    strategy:
+                      properties:
+                        inFlight:
+                          default: Keep
+                          description: What an update does to running requests. Keep freezes them, and
+                            they go on with the new weights. Drain lets them finish first. Abort ends
+                            them. With Drain and Abort, vLLM answers 503 to new requests until the update
+                            ends; with Keep, they wait.
+                          enum:
+                          - Keep
+                          - Drain
+                          - Abort
+                          type: string
+                      type: object
+                      default:
+                        inFlight: Keep
+                      description: How an update treats traffic.
+                  required:
+                  - name
+                  - engine
+                  type: object
+                  x-kubernetes-validations:
+                  - message: give either podSelector or deployment
+                    rule: has(self.podSelector) != has(self.deployment)
+                maxItems: 16
+                minItems: 1
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
+              ports:
+                properties:
+                  from:
+                    default: 29500
+                    description: The first port.
+                    maximum: 65535
+                    minimum: 1024
+                    type: integer
+                  to:
+                    default: 29999
+                    description: The last port.
+                    maximum: 65535
+                    minimum: 1024
+                    type: integer
+                type: object
+                x-kubernetes-validations:
+                - message: 'from must be below to: the job takes one port, and each group one'
+                  rule: self.from < self.to
+                default:
+                  from: 29500
+                  to: 29999
+                description: Ports that the operator may use in the trainer's pod. Taken ones are skipped.
+              launch:
+                default: Exec
+                description: 'Exec: the operator starts the job with the trainer container''s own Python.'
+                type: string
+                enum:
+                - Exec
+              timeout:
+                default: 10m
+                description: The longest that one update of one group may take.
+                maxLength: 24
+                pattern: ^([0-9]{1,6}(h|m|s)){1,3}$
+                type: string
+                x-kubernetes-validations:
+                - message: must be between 5s and 24h
+                  rule: duration(self) >= duration('5s') && duration(self) <= duration('24h')
+            required:
+            - trainer
+            - source
+            - rollouts
+            type: object
+            description: What should be served, and where.
+          status:
+            properties:
+              observedGeneration:
+                default: -1
+                description: The generation of the spec that this status describes.
+                type: integer
+              target:
+                properties:
+                  name:
+                    description: The version's name.
+                    type: string
+                  digest:
+                    description: Covers tensor names, dtypes, shapes and bytes.
+                    type: string
+                  sequence:
+                    description: Rises by one each time the target changes.
+                    type: integer
+                required:
+                - name
+                - digest
+                - sequence
+                type: object
+                description: The version that pods should serve.
+              current:
+                properties:
+                  name:
+                    description: The version's name.
+                    type: string
+                  digest:
+                    description: Covers tensor names, dtypes, shapes and bytes.
+                    type: string
+                  sequence:
+                    description: Rises by one each time the target changes.
+                    type: integer
+                required:
+                - name
+                - digest
+                - sequence
+                type: object
+                description: The last version that every replica served.
+              replicas:
+                default: 0
+                description: Rollout pods found.
+                type: integer
+              updatedReplicas:
+                default: 0
+                description: Those that serve the target.
+                type: integer
+              lagging:
+                default: []
+                description: Up to 20 pods that are behind or in trouble, those with a problem first.
+                items:
+                  properties:
+                    pod:
+                      description: The pod's name.
+                      type: string
+                    phase:
+                      description: Where it stands.
+                      enum:
+                      - Starting
+                      - Waiting
+                      - Joining
+                      - Updating
+                      - Refused
+                      - Failed
+                      type: string
+                    since:
+                      description: When it entered this phase.
+                      format: date-time
+                      type: string
+                    reason:
+                      type: string
+                      description: What holds it up.
+                    message:
+                      type: string
+                      description: The cause, in words.
+                  required:
+                  - pod
+                  - phase
+                  - since
+                  type: object
+                type: array
+              history:
+                default: []
+                description: The last 10 updates of a group, oldest first.
+                items:
+                  properties:
+                    attempt:
+                      description: The attempt's number.
+                      type: integer
+                    version:
+                      description: The version's name.
+                      type: string
+                    pods:
+                      description: Pods in the group.
+                      type: integer
+                    outcome:
+                      description: The worst outcome among those pods.
+                      enum:
+                      - Updated
+                      - Refused
+                      - Untouched
+                      - Failed
+                      type: string
+                    evidence:
+                      enum:
+                      - Checksummed
+                      - Labelled
+                      type: string
+                      description: The weakest evidence among the updated pods.
+                    bytes:
+                      description: Bytes broadcast.
+                      type: integer
+                    seconds:
+                      description: From the first check to the last resume.
+                      type: number
+                    longestPause:
+                      description: Seconds for which the slowest updated pod was paused.
+                      type: number
+                  required:
+                  - attempt
+                  - version
+                  - pods
+                  - outcome
+                  - bytes
+                  - seconds
+                  - longestPause
+                  type: object
+                type: array
+              attempt:
+                default: 0
+                description: The number of the last command. Jobs refuse any that is not newer.
+                type: integer
+              job:
+                properties:
+                  pod:
+                    description: The trainer pod.
+                    type: string
+                  container:
+                    description: Its UID and container id.
+                    type: string
+                  port:
+                    description: The job's port.
+                    type: integer
+                required:
+                - pod
+                - container
+                - port
+                type: object
+                description: Where the job runs.
+              groups:
+                default: []
+                description: The process groups, and the ports leased to them.
+                items:
+                  properties:
+                    id:
+                      description: The attempt that formed the group.
+                      type: integer
+                    port:
+                      description: The port at which its members meet.
+                      type: integer
+                    pods:
+                      description: Its members.
+                      items:
+                        type: string
+                      type: array
+                    update:
+                      type: integer
+                      description: The attempt that is updating it. If the job is lost meanwhile, these
+                        pods are in doubt.
+                  required:
+                  - id
+                  - port
+                  - pods
+                  type: object
+                type: array
+              conditions:
+                default: []
+                description: Ready, Reconciling and Stalled are as kstatus reads them.
+                items:
+                  properties:
+                    type:
+                      description: Ready, Reconciling, Stalled or SourceReady.
+                      type: string
+                    status:
+                      description: Whether it holds.
+                      enum:
+                      - 'True'
+                      - 'False'
+                      type: string
+                    reason:
+                      description: Why, as one word.
+                      type: string
+                    message:
+                      description: Why, in words.
+                      type: string
+                    lastTransitionTime:
+                      description: When the status last changed.
+                      format: date-time
+                      type: string
+                    observedGeneration:
+                      description: The generation that it describes.
+                      type: integer
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  - lastTransitionTime
+                  - observedGeneration
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+            type: object
+            default:
+              observedGeneration: -1
+              replicas: 0
+              updatedReplicas: 0
+              attempt: 0
+            description: What is served.
+        required:
+        - spec
+        type: object
+        x-kubernetes-validations:
+        - message: the name goes in a label, so at most 63 characters
+          rule: size(self.metadata.name) <= 63

@@ -1,0 +1,1 @@
+"""A stand-in for a vLLM server, for faults and scale. It passes the conformance tests."""

@@ -1,0 +1,98 @@
+"""Where the lab keeps things, and how its engines are started."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from weightsync import podhttp
+
+REPO = Path(__file__).parent.parent
+_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+LAB = Path(os.environ.get("WEIGHTSYNC_LAB") or _CACHE / "weightsync-lab")
+RUNTIME = LAB / "runtime"
+SMOLLM2 = RUNTIME / "models" / "smollm2"
+WEIGHT_TRANSFER = ("--weight-transfer-config", '{"backend":"nccl"}')
+
+
+def cpu_environment(interface: str = "lo") -> dict[str, str]:
+    """For engines and senders that use the stand-in for libnccl."""
+    lines = (REPO / "hack/engines/cpu.env").read_text().splitlines()
+    library = str(RUNTIME / "nccl" / "libnccl-cpu.so")
+    return dict(line.split("=") for line in lines if not line.startswith("#")) | {
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": interface,
+        "VLLM_HOST_IP": "127.0.0.1",
+        "VLLM_NCCL_SO_PATH": library,
+        "VLLM_SERVER_DEV_MODE": "1",
+        "WEIGHTSYNC_NCCL_LIBRARY": library,
+    }
+
+
+def vllm_command(model: Path, host: str, port: int, *flags: str) -> list[str]:
+    small = "--max-model-len 512 --max-num-seqs 4 --kv-cache-memory-bytes 100000000"
+    cpu = "--enforce-eager --gpu-memory-utilization 0.1 --served-model-name model"
+    address = ["--host", host, "--port", str(port)]
+    return [
+        str(RUNTIME / "vllm/bin/vllm"),
+        "serve",
+        str(model),
+        *address,
+        *small.split(),
+        *cpu.split(),
+        *flags,
+    ]
+
+
+@contextlib.contextmanager
+def running(
+    command: Sequence[str], environment: Mapping[str, str], log: Path
+) -> Iterator[subprocess.Popen]:
+    """Runs a server, and afterwards ends it with all its children."""
+    with log.open("wb") as output:
+        process = subprocess.Popen(
+            command,
+            env={**os.environ, **environment},
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+    try:
+        yield process
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def wait_until(condition: Callable[[], object], what: str, seconds: float = 120):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"gave up waiting for {what}")
+        time.sleep(0.25)
+    return value
+
+
+def wait_until_serving(url: str, process: subprocess.Popen, log: Path) -> None:
+    def serving() -> bool:
+        if process.poll() is not None:
+            raise RuntimeError(f"the engine ended:\n{log.read_text()[-4000:]}")
+        with contextlib.suppress(podhttp.NoAnswerError):
+            return podhttp.call("GET", f"{url}/health", 5).status == 200
+        return False
+
+    wait_until(serving, url, 600)
+
+
+def ask(url: str, route: str, body: object = None):
+    """Calls an engine, and returns its JSON."""
+    reply = podhttp.call("GET" if body is None else "POST", url + route, 120, json=body)
+    if reply.status != 200:
+        raise RuntimeError(f"{url}{route} answered {reply.status}: {reply.body[:500]!r}")
+    return reply.json()

@@ -1,0 +1,119 @@
+"""Brings each replica's record up to date with what the job and its engine report."""
+
+from dataclasses import replace
+
+from weightsync.contract import GroupState, UpdateReport
+from weightsync.engines.base import HALF_LOADED
+from weightsync.errors import Problem
+from weightsync.operator.pods import Record
+from weightsync.operator.snapshot import Replica, Snapshot
+
+_LONGEST_BACKOFF_SECONDS = 120.0
+_REMEMBERED_REFUSALS = 4
+_INTERRUPTED = Problem(
+    "UpdateInterrupted", "an update was cut off, so its weights may be incomplete"
+)
+
+
+def absorb(snapshot: Snapshot) -> Snapshot:
+    lost = _lost_updates(snapshot)
+    replicas = [
+        _absorb(snapshot, each, lost) if each.container else each for each in snapshot.replicas
+    ]
+    return replace(snapshot, replicas=replicas)
+
+
+def _absorb(snapshot: Snapshot, replica: Replica, lost: dict[str, int]) -> Replica:
+    if group := snapshot.group_of.get(replica.key):
+        if group.last and group.last.order.attempt > replica.notes.last_report:
+            replica = _after_update(replica, group.last, snapshot.now)
+        if group.order.attempt > replica.notes.last_broken_group:
+            replica = _after_forming(snapshot, replica, group)
+    record = replica.record or Record(replica.key)
+    if lost.get(replica.pod.name, 0) > record.attempt:
+        doubted = replace(record, attempt=lost[replica.pod.name], digest="", evidence=None)
+        return _without_pulse(replace(replica, record=doubted))
+    return _after_probe(replica)
+
+
+def _lost_updates(snapshot: Snapshot) -> dict[str, int]:
+    """By pod, the updates that were ordered from a job that can no longer say how they ended."""
+    if snapshot.job.state is None and not snapshot.job.lost:
+        return {}
+    alive = {group.order.attempt for group in snapshot.groups}
+    return {
+        pod: lease.update
+        for lease in snapshot.resource.status.groups
+        if lease.update and lease.id not in alive
+        for pod in lease.pods
+    }
+
+
+def _after_update(replica: Replica, report: UpdateReport, now: float) -> Replica:
+    outcome, order = report.outcomes[replica.key], report.order
+    replica = _without_pulse(replica)
+    record, notes = replica.record, replace(replica.notes, last_report=order.attempt)
+    # A record in doubt gives way to the true outcome of the same attempt.
+    if order.attempt >= (record.attempt if record else 0) + bool(record and record.failed):
+        if outcome.result == "Updated":
+            version = order.version
+            record = Record(
+                replica.key, order.attempt, version.name, version.digest, outcome.evidence
+            )
+        elif outcome.result == "Failed":
+            record = Record(replica.key, order.attempt, failed=True)
+    if outcome.result == "Updated":
+        notes = replace(notes, failures=0, retry_at=0.0, problem=None, alone=False)
+    if outcome.result == "Refused" and outcome.problem:
+        recent = [*notes.refusals.items(), (order.version.stamp, outcome.problem)]
+        notes = replace(notes, refusals=dict(recent[-_REMEMBERED_REFUSALS:]))
+    replica = replace(replica, record=record, notes=notes)
+    if outcome.problem and outcome.result != "Refused":
+        return _set_back(replica, outcome.problem, now)
+    return replica
+
+
+def _after_forming(snapshot: Snapshot, replica: Replica, group: GroupState) -> Replica:
+    invitation = snapshot.invitations.get(group.order.attempt)
+    refusals = (invitation and invitation.problems) or {}
+    problem = refusals.get(replica.key) or group.problem
+    if problem is None or problem.reason == "PortTaken":  # another port is tried at once
+        return replica
+    notes = replace(replica.notes, last_broken_group=group.order.attempt)
+    return _set_back(replace(replica, notes=notes), problem, snapshot.now)
+
+
+def _after_probe(replica: Replica) -> Replica:
+    pulse, record = replica.probe.pulse, replica.record
+    if record and record.failed:
+        return replica
+    stuck = replica.probe.silent_since is not None or (pulse is not None and pulse.paused)
+    if (pulse and pulse.label == HALF_LOADED) or (record and not record.digest and stuck):
+        problem = _INTERRUPTED
+    elif pulse and record and record.digest and pulse.label != record.name:
+        message = f"its engine reports {pulse.label!r} in place of {record.name}"
+        problem = Problem("WeightsReplaced", message)
+    else:
+        return replica
+    failed = Record(replica.key, record.attempt if record else 0, failed=True)
+    return replace(replica, record=failed, notes=replace(replica.notes, problem=problem))
+
+
+def _without_pulse(replica: Replica) -> Replica:
+    return replace(replica, probe=replace(replica.probe, pulse=None))
+
+
+def _set_back(replica: Replica, problem: Problem, now: float) -> Replica:
+    failures = replica.notes.failures + 1
+    # Nobody can tell which member held up a group, so each tries by itself.
+    suspect = problem.reason == "JoinFailed" or (
+        problem.reason == "TransferFailed" and failures > 1
+    )
+    notes = replace(
+        replica.notes,
+        failures=failures,
+        retry_at=now + min(_LONGEST_BACKOFF_SECONDS, 2.0 ** min(failures - 1, 10)),
+        problem=problem,
+        alone=replica.notes.alone or suspect,
+    )
+    return replace(replica, notes=notes)

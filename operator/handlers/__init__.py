@@ -1,0 +1,1 @@
+"""kopf handlers. They only enqueue."""

@@ -1,0 +1,96 @@
+"""HTTP to one job, and the long poll that wakes the operator when the job has news."""
+
+import threading
+from collections.abc import Callable
+
+from weightsync import contract, podhttp
+from weightsync.contract import GroupOrder, JobIdentity, JobState, SourceOrder, UpdateOrder
+from weightsync.errors import Problem, SyncError
+from weightsync.operator.pods import Container
+
+_COMMAND_SECONDS, _POLL_SECONDS = 5, 30
+
+
+class JobGoneError(SyncError):
+    """Whatever is at the job's address now, it is not this job."""
+
+
+class JobClient:
+    def __init__(
+        self, container: Container, identity: JobIdentity, wake: Callable[[], None]
+    ) -> None:
+        self.container, self.identity = container, identity
+        # The address is the pod's own, whatever the job claims.
+        self._url = podhttp.base_url(container.ip, identity.port)
+        self._forgotten = threading.Event()
+        threading.Thread(target=self._poll, args=(wake,), daemon=True).start()
+
+    def state(self) -> JobState:
+        return self._call("GET", "/state?after=-1&wait=0")
+
+    def follow(self, order: SourceOrder) -> None:
+        self._call("PUT", "/source", order)
+
+    def form(self, order: GroupOrder) -> None:
+        self._call("POST", "/groups", order)
+
+    def update(self, order: UpdateOrder) -> None:
+        self._call("POST", "/updates", order)
+
+    def close(self, group: int) -> None:
+        self._call("DELETE", f"/groups/{group}")
+
+    def stop(self) -> None:
+        """Works on a job of any build, so it reads nothing from the reply."""
+        self._request("POST", "/stop")
+
+    def forget(self) -> None:
+        self._forgotten.set()
+
+    def _poll(self, wake: Callable[[], None]) -> None:
+        revision = -1
+        while not self._forgotten.is_set():
+            try:
+                path = f"/state?after={revision}&wait={_POLL_SECONDS}"
+                latest = self._call("GET", path, timeout=_POLL_SECONDS + _COMMAND_SECONDS).revision
+            except SyncError:
+                wake()
+                self._forgotten.wait(2)
+                continue
+            if latest != revision:
+                revision = latest
+                wake()
+
+    def _call(
+        self, method: str, path: str, message: object = None, timeout: float = _COMMAND_SECONDS
+    ) -> JobState:
+        try:
+            return contract.decode(JobState, self._request(method, path, message, timeout))
+        except ValueError as error:
+            raise self._unreachable(SyncError, "its reply makes no sense") from error
+
+    def _request(
+        self, method: str, path: str, message: object = None, timeout: float = _COMMAND_SECONDS
+    ) -> bytes:
+        headers = {
+            "Authorization": f"Bearer {self.identity.token}",
+            contract.OWNER_HEADER: self.identity.owner,
+        }
+        body = None if message is None else contract.encode(message)
+        try:
+            reply = podhttp.call(method, self._url + path, timeout, headers=headers, data=body)
+        except podhttp.NoAnswerError as error:
+            raise self._unreachable(
+                JobGoneError if error.refused else SyncError, str(error)
+            ) from error
+        if reply.status == 200:
+            return reply.body
+        if reply.status != 409:
+            raise self._unreachable(JobGoneError, f"it answers {reply.status}")
+        try:
+            raise SyncError("CommandRefused", contract.decode(Problem, reply.body).message)
+        except ValueError as error:
+            raise self._unreachable(JobGoneError, "it answers 409") from error
+
+    def _unreachable(self, kind: type[SyncError], cause: str) -> SyncError:
+        return kind("JobUnreachable", f"the job in {self.container.pod}, at {self._url}: {cause}")

@@ -1,0 +1,166 @@
+"""Decides which version each replica gets, and whether it may take traffic."""
+
+from dataclasses import dataclass, replace
+
+from weightsync.contract import GroupState, SourceOrder, VersionInfo
+from weightsync.errors import Problem
+from weightsync.operator.groups import Wants, is_fit, plan_groups
+from weightsync.operator.pods import Marks, Pod, Record
+from weightsync.operator.resource import VersionRef
+from weightsync.operator.snapshot import Notes, Replica, Snapshot
+
+
+@dataclass(frozen=True)
+class Delivery:
+    group: GroupState
+    version: VersionInfo
+    members: list[Replica]
+
+
+@dataclass(frozen=True)
+class Plan:
+    target: VersionRef | None
+    offered: VersionInfo | None  # the target, if the job holds it
+    source: SourceOrder
+    wants: Wants
+    notes: dict[str, Notes]
+    marks: list[tuple[Pod, Marks]]
+    close: list[GroupState]
+    invite: list[GroupState]
+    form: list[list[Replica]]
+    deliver: list[Delivery]
+    evict: list[Replica]
+
+
+def decide(snapshot: Snapshot) -> Plan:
+    target = _target(snapshot)
+    served = _last_served(snapshot)
+    offered, fallback = _held(snapshot, target), _held(snapshot, served)
+    wants = {
+        each.key: _wanted(snapshot, each, target, offered, fallback) for each in snapshot.replicas
+    }
+    grouping = plan_groups(snapshot, wants)
+    invite, deliver = [], []
+    for group, members in grouping.kept:
+        invitation = snapshot.invitations.get(group.order.attempt)
+        needs = {wants[each.key] for each in members}
+        if group.phase == "Listening" and invitation and not invitation.sent:
+            invite.append(group)
+        joined = group.phase == "Ready" and (invitation is None or invitation.problems == {})
+        if joined and len(needs) == 1 and (version := needs.pop()):
+            deliver.append(Delivery(group, version, members))
+    warm = {
+        each.key for group, members in grouping.kept if group.phase == "Ready" for each in members
+    }
+    warm |= {key for key, group in snapshot.group_of.items() if group.phase == "Updating"}
+
+    marks = [(pod, Marks(None, None)) for pod in snapshot.strays]
+    for replica in snapshot.replicas:
+        gate, why = _gate(snapshot, replica, target, offered, served, warm=replica.key in warm)
+        marks.append((replica.pod, Marks(replica.record, gate, why)))
+    spec, current = snapshot.resource.spec, snapshot.resource.status.current
+    keep = {each.digest: each.name for each in (current, served, target) if each}
+    return Plan(
+        target=target,
+        offered=offered,
+        source=SourceOrder(spec.source.path, spec.pinned, keep),
+        wants=wants,
+        notes={each.key: _notes(snapshot, each, wants, warm) for each in snapshot.replicas},
+        marks=marks,
+        close=grouping.close,
+        invite=invite,
+        form=grouping.form,
+        deliver=deliver,
+        evict=[
+            each
+            for each in snapshot.replicas
+            if is_stuck(snapshot, each) and each.rollout.recovery == "Evict" and each.pod.controlled
+        ],
+    )
+
+
+def refusal_of(replica: Replica, version: VersionInfo | None) -> Problem | None:
+    return replica.notes.refusals.get(version.stamp) if version else None
+
+
+def is_stuck(snapshot: Snapshot, replica: Replica) -> bool:
+    """Whether an update or a group that went wrong has left the engine silent for good."""
+    harmed = (replica.record is not None and replica.record.failed) or replica.notes.alone
+    since = replica.probe.silent_since
+    return harmed and since is not None and snapshot.now - since >= snapshot.resource.spec.patience
+
+
+def _target(snapshot: Snapshot) -> VersionRef | None:
+    target, chosen = snapshot.resource.status.target, snapshot.source and snapshot.source.chosen
+    if not chosen or (target and (target.name, target.digest) == (chosen.name, chosen.digest)):
+        return target
+    sequence = target.sequence + 1 if target else 1
+    return VersionRef(name=chosen.name, digest=chosen.digest, sequence=sequence)
+
+
+def _last_served(snapshot: Snapshot) -> VersionRef | Record | None:
+    records = [each.record for each in snapshot.replicas if each.record and each.certain]
+    return max(records, key=lambda r: r.attempt) if records else snapshot.resource.status.current
+
+
+def _held(snapshot: Snapshot, version: VersionRef | Record | None) -> VersionInfo | None:
+    if not (source := snapshot.source) or not version:
+        return None
+    for info in [source.chosen, *reversed(source.held)]:
+        if info and (info.name, info.digest) == (version.name, version.digest):
+            return info
+    return None
+
+
+def _wanted(
+    snapshot: Snapshot,
+    replica: Replica,
+    target: VersionRef | None,
+    offered: VersionInfo | None,
+    fallback: VersionInfo | None,
+) -> VersionInfo | None:
+    if snapshot.deleting or snapshot.job.retiring:
+        return None
+    if not is_fit(replica, snapshot.now) or replica.serves(target):
+        return None
+    # A replica with no whole version takes what the others serve, if it cannot have the target.
+    choices = [offered] if replica.certain else [offered, fallback]
+    return next((each for each in choices if each and not refusal_of(replica, each)), None)
+
+
+def _gate(
+    snapshot: Snapshot,
+    replica: Replica,
+    target: VersionRef | None,
+    offered: VersionInfo | None,
+    served: VersionRef | Record | None,
+    *,
+    warm: bool,
+) -> tuple[bool | None, str]:
+    if replica.container is None:
+        return False, "NotRunning"
+    if (replica.record and replica.record.failed) or is_stuck(snapshot, replica):
+        return False, "UpdateFailed"
+    if replica.record and replica.record.name:
+        return True, "Updated"
+    if snapshot.deleting:
+        return None, ""  # its record may have been cleaned up already
+    if served is None:
+        # No replica has ever taken a version, so boot weights are the newest that can be served.
+        if snapshot.looking and (target is None or replica.pod.gate):
+            return None, ""
+        if target is None or refusal_of(replica, offered):
+            return True, "NoVersionYet"
+        if replica.pod.gate and warm and replica.notes.failures == 0:
+            return None, ""  # it is paused at once, or else the version is refused
+    return False, "BootWeights"
+
+
+def _notes(snapshot: Snapshot, replica: Replica, wants: Wants, warm: set[str]) -> Notes:
+    notes = replica.notes
+    waiting = wants[replica.key] is not None and replica.key not in snapshot.group_of
+    notes = replace(notes, waiting_since=(notes.waiting_since or snapshot.now) if waiting else None)
+    healthy = replica.certain or replica.record is None
+    if replica.key in warm and healthy and is_fit(replica, snapshot.now) and not wants[replica.key]:
+        return replace(notes, failures=0, problem=None, alone=False)
+    return notes

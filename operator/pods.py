@@ -1,0 +1,141 @@
+"""Reads pods, and writes the three things that the operator keeps on them."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from weightsync import contract
+from weightsync.contract import Evidence
+from weightsync.operator.resource import READY_GATE, RECORD_ANNOTATION, VERSION_LABEL, Selector
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Record:
+    """What one container's engine holds. It lives on the pod, so it outlasts operator and job."""
+
+    container: str
+    attempt: int = 0
+    name: str = ""
+    digest: str = ""  # empty if an update was lost track of, so that it may hold either version
+    evidence: Evidence | None = None
+    failed: bool = False
+
+    @property
+    def certain(self) -> bool:
+        return bool(self.digest) and not self.failed
+
+
+@dataclass(frozen=True)
+class Container:
+    """One run of a container. Its key changes when it restarts."""
+
+    namespace: str
+    pod: str
+    name: str
+    key: str
+    ip: str
+    command: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Pod:
+    name: str
+    uid: str
+    labels: Mapping[str, str]
+    containers: Mapping[str, Container | None]  # in order; None while not running
+    record: Record | None = None
+    has_gate: bool = True
+    gate: bool | None = None
+    controlled: bool = True  # something would recreate it
+    leaving: bool = False
+
+    def container(self, name: str | None) -> Container | None:
+        return self.containers.get(name or next(iter(self.containers)))
+
+
+@dataclass(frozen=True)
+class Marks:
+    """What a pod should carry. A gate of None leaves the gate alone."""
+
+    record: Record | None
+    gate: bool | None
+    why: str = ""
+
+    @property
+    def label(self) -> str | None:
+        return self.record.name if self.record and self.record.certain else None
+
+
+def read_pod(body: Json) -> Pod:
+    metadata, spec, status = body["metadata"], body["spec"], body.get("status", {})
+    running = {
+        each["name"]: each["containerID"]
+        for each in status.get("containerStatuses", [])
+        if "running" in each.get("state", {}) and "containerID" in each and status.get("podIP")
+    }
+    containers = {
+        each["name"]: Container(
+            metadata["namespace"],
+            metadata["name"],
+            each["name"],
+            f"{metadata['uid']}/{running[each['name']].rpartition('/')[2]}",
+            status["podIP"],
+            tuple(each.get("command", ())),
+        )
+        if each["name"] in running
+        else None
+        for each in spec["containers"]
+    }
+    record = None
+    with suppress(KeyError, ValueError):
+        record = contract.decode(Record, metadata["annotations"][RECORD_ANNOTATION])
+    conditions = {each["type"]: each["status"] == "True" for each in status.get("conditions", [])}
+    return Pod(
+        name=metadata["name"],
+        uid=metadata["uid"],
+        labels=metadata.get("labels", {}),
+        containers=containers,
+        record=record,
+        has_gate={"conditionType": READY_GATE} in spec.get("readinessGates", []),
+        gate=conditions.get(READY_GATE),
+        controlled=any(owner.get("controller") for owner in metadata.get("ownerReferences", [])),
+        leaving="deletionTimestamp" in metadata or status.get("phase") in ("Succeeded", "Failed"),
+    )
+
+
+def selects(selector: Selector, labels: Mapping[str, str]) -> bool:
+    return selector.match_labels.items() <= labels.items() and all(
+        (labels.get(each.key) in each.values if each.values else each.key in labels)
+        == (each.operator in ("In", "Exists"))
+        for each in selector.match_expressions
+    )
+
+
+def metadata_patch(pod: Pod, marks: Marks) -> Json | None:
+    if pod.record == marks.record and pod.labels.get(VERSION_LABEL) == marks.label:
+        return None
+    record = contract.encode(marks.record).decode() if marks.record else None
+    # With the UID, the patch cannot land on a new pod of the same name.
+    return {
+        "metadata": {
+            "uid": pod.uid,
+            "labels": {VERSION_LABEL: marks.label},
+            "annotations": {RECORD_ANNOTATION: record},
+        }
+    }
+
+
+def gate_patch(pod: Pod, marks: Marks, now: datetime) -> Json | None:
+    if marks.gate is None or marks.gate == pod.gate or not pod.has_gate:
+        return None
+    condition = {
+        "type": READY_GATE,
+        "status": str(marks.gate),
+        "reason": marks.why,
+        "lastTransitionTime": now.strftime("%Y-%m-%dT%H:%M:%SZ"),
+    }
+    return {"metadata": {"uid": pod.uid}, "status": {"conditions": [condition]}}

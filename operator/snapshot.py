@@ -1,0 +1,116 @@
+"""Everything that one pass knows. Decisions are pure functions of this."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from functools import cached_property
+
+from weightsync.contract import GroupState, JobState, SourceState
+from weightsync.engines.base import EngineFacts, Pulse
+from weightsync.errors import Problem
+from weightsync.operator.pods import Container, Pod, Record
+from weightsync.operator.resource import Rollout, VersionRef, WeightSync
+
+
+@dataclass(frozen=True)
+class Probe:
+    """What an engine last said. `pulse` is None if the engine may have changed since."""
+
+    facts: EngineFacts | None = None
+    pulse: Pulse | None = None
+    problem: Problem | None = None
+    silent_since: float | None = None
+
+
+@dataclass(frozen=True)
+class Notes:
+    """What is remembered about a container between passes. A restart loses only some patience."""
+
+    failures: int = 0
+    retry_at: float = 0.0
+    problem: Problem | None = None
+    alone: bool = False  # it may be what breaks its groups, so its next one is its own
+    refusals: Mapping[str, Problem] = field(default_factory=dict)  # by version stamp
+    waiting_since: float | None = None  # for a group
+    last_report: int = 0
+    last_broken_group: int = 0
+
+
+@dataclass(frozen=True)
+class Replica:
+    pod: Pod
+    rollout: Rollout
+    container: Container | None
+    record: Record | None  # only if it is this container's
+    probe: Probe = Probe()
+    notes: Notes = Notes()
+
+    @property
+    def key(self) -> str:
+        return self.container.key if self.container else ""
+
+    @property
+    def certain(self) -> bool:
+        return self.record is not None and self.record.certain
+
+    def serves(self, version: VersionRef | None) -> bool:
+        if not (version and self.record and self.certain):
+            return False
+        return (self.record.name, self.record.digest) == (version.name, version.digest)
+
+
+@dataclass(frozen=True)
+class JobView:
+    trainer: Container | None = None
+    state: JobState | None = None  # None while the job is being found, or is out of reach
+    problem: Problem | None = None
+    lost: bool = False  # the job in status will not tell how its updates ended
+    retiring: bool = False  # it is outdated or in the wrong pod, so it gets no new work
+
+
+@dataclass(frozen=True)
+class Invitation:
+    """This operator's calls to a group's engines. It has one for each group that it ordered."""
+
+    sent: bool = False
+    problems: Mapping[str, Problem] | None = None  # None until the engines have answered
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    resource: WeightSync
+    now: float
+    replicas: list[Replica]
+    job: JobView = JobView()
+    invitations: Mapping[int, Invitation] = field(default_factory=dict)
+    problems: list[Problem] = field(default_factory=list)  # with finding or making rollout pods
+    strays: list[Pod] = field(default_factory=list)  # opted in, but in no rollout
+
+    @property
+    def time(self) -> datetime:
+        return datetime.fromtimestamp(int(self.now), UTC)
+
+    @property
+    def deleting(self) -> bool:
+        return self.resource.metadata.deletion_timestamp is not None
+
+    @property
+    def groups(self) -> list[GroupState]:
+        return self.job.state.groups if self.job.state else []
+
+    @cached_property
+    def group_of(self) -> dict[str, GroupState]:
+        return {member.key: group for group in self.groups for member in group.order.members}
+
+    @property
+    def source(self) -> SourceState | None:
+        """None until the job has looked for what the spec now asks for."""
+        source, spec = self.job.state and self.job.state.source, self.resource.spec
+        if source and (source.order.path, source.order.pinned) == (spec.source.path, spec.pinned):
+            return source
+        return None
+
+    @property
+    def looking(self) -> bool:
+        """Whether an answer about the source is on its way."""
+        return self.source is None and self.job.trainer is not None and self.job.problem is None

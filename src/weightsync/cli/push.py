@@ -1,0 +1,91 @@
+"""The `push` command."""
+
+from collections.abc import Callable
+from contextlib import closing
+from typing import Annotated, Literal, TypeVar
+from urllib.parse import urlsplit
+
+import typer
+from rich.filesize import decimal
+
+from weightsync import units
+from weightsync.cli import console
+from weightsync.cli.checkpoints import CheckpointPath, newest_version
+from weightsync.contract import InFlight, UpdateReport
+from weightsync.errors import SyncError
+from weightsync.torchjobs.push import Push
+
+_Value = TypeVar("_Value")
+
+
+def push(
+    path: CheckpointPath,
+    urls: Annotated[
+        list[str],
+        typer.Argument(metavar="URL...", help="Engines, as http://HOST:PORT.", show_default=False),
+    ],
+    engine: Annotated[Literal["vllm"], typer.Option(help="What the URLs run.", show_default=False)],
+    in_flight: Annotated[
+        InFlight, typer.Option(case_sensitive=False, help="What happens to running requests.")
+    ] = "Keep",
+    bucket_size: Annotated[
+        str, typer.Option(help="Bytes in one broadcast.")
+    ] = units.DEFAULT_BUCKET,
+    timeout: Annotated[
+        str, typer.Option(help="The longest the update may take.")
+    ] = units.DEFAULT_TIMEOUT,
+    address: Annotated[
+        str | None,
+        typer.Option(
+            help="This machine's IP address, as the engines reach it. Found if not given."
+        ),
+    ] = None,
+) -> None:
+    """Load a checkpoint into running engines, with no Kubernetes."""
+    engines = [*dict.fromkeys(_parsed("URL", _base_url, url) for url in urls)]
+    bucket_bytes = _parsed("--bucket-size", units.bucket_bytes, bucket_size)
+    seconds = _parsed("--timeout", units.seconds, timeout)
+    version = newest_version(path)
+    with closing(Push(engines, engine, bucket_bytes, seconds, address)) as group:
+        for url, facts in group.facts.items():
+            if facts.warning:
+                console.warn(f"{url}: {facts.warning}")
+        try:
+            with console.progress_bar(f"Sending {version.name}") as progress:
+                report = group.update(version, in_flight, progress)
+        except KeyboardInterrupt:
+            console.error("interrupted: engines may be paused and half loaded until the next push")
+            raise
+    _print_report(report)
+
+
+def _print_report(report: UpdateReport) -> None:
+    version = report.order.version
+    for url, outcome in report.outcomes.items():
+        if outcome.result == "Updated":
+            pause = f"paused {outcome.pause_seconds:.2f} s"
+            print(f"{url} serves {version.name}: {outcome.evidence}, {pause}")
+            continue
+        state = "is left paused; push again" if outcome.result == "Failed" else "is unchanged"
+        cause = outcome.problem.message if outcome.problem else "another engine could not take part"
+        console.error(f"{url} {state}: {cause}")
+    if any(outcome.result != "Updated" for outcome in report.outcomes.values()):
+        raise typer.Exit(1)
+    print(f"Sent {decimal(report.bytes)} in {report.transfer_seconds:.2f} s ({version.digest})")
+
+
+def _parsed(what: str, parse: Callable[[str], _Value], text: str) -> _Value:
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise SyncError("InvalidArgument", f"{what}: {error}") from error
+
+
+def _base_url(text: str) -> str:
+    """Also takes HOST:PORT, and the /v1 address that OpenAI clients are given."""
+    parts = urlsplit(text if "://" in text else f"http://{text}")
+    if parts.username or parts.password:
+        raise ValueError("it must not hold a user name or password")
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError(f"{text!r} is not like http://HOST:PORT")
+    return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"

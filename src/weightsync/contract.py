@@ -1,0 +1,147 @@
+"""The messages between the operator and a job. They travel as JSON."""
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar
+
+import dacite
+
+from weightsync.errors import Problem
+from weightsync.packing import Packing
+
+Evidence = Literal["Checksummed", "Labelled"]
+InFlight = Literal["Keep", "Drain", "Abort"]
+GroupPhase = Literal["Starting", "Listening", "Ready", "Updating", "Broken", "Closing"]
+# Refused and Untouched engines serve what they served before. A Failed one may be half loaded.
+Result = Literal["Updated", "Refused", "Untouched", "Failed"]
+
+OWNER_HEADER = "WeightSync-Owner"
+MAX_MESSAGE_BYTES = 16 << 20
+
+_Message = TypeVar("_Message")
+
+
+def encode(message: Any) -> bytes:
+    return json.dumps(dataclasses.asdict(message)).encode()
+
+
+def decode(kind: type[_Message], data: bytes | str) -> _Message:
+    """Raises ValueError unless `data` is a whole message of that kind."""
+    try:
+        return dacite.from_dict(kind, json.loads(data))
+    except (dacite.DaciteError, TypeError, AttributeError) as error:
+        raise ValueError(f"not a {kind.__name__}: {error}") from error
+
+
+@dataclass(frozen=True)
+class JobIdentity:
+    """Goes to a new job on standard input. A job that is already running answers with its own."""
+
+    owner: str  # the resource's UID
+    build: str
+    host: str
+    port: int
+    token: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class LaunchReply:
+    job: JobIdentity | None = None
+    problem: Problem | None = None
+
+
+@dataclass(frozen=True)
+class SourceOrder:
+    path: str
+    pinned: str | None  # None follows the latest
+    keep: dict[str, str]  # digest to name, for versions that pods may still need
+
+
+@dataclass(frozen=True)
+class VersionInfo:
+    name: str
+    digest: str
+    stamp: str  # also tells apart versions that differ only in name or config.json
+
+
+@dataclass(frozen=True)
+class SourceState:
+    order: SourceOrder
+    chosen: VersionInfo | None  # the latest, or the pinned one
+    held: list[VersionInfo]
+    problem: Problem | None
+
+
+@dataclass(frozen=True)
+class Member:
+    key: str  # pod UID and container id
+    name: str
+    url: str
+    world_size: int
+
+
+@dataclass(frozen=True)
+class GroupOrder:
+    attempt: int  # also the group's id
+    engine: str
+    host: str
+    port: int
+    members: list[Member]
+    packing: Packing
+    bucket_bytes: int
+    join_seconds: float
+
+    @property
+    def world_size(self) -> int:
+        return 1 + sum(member.world_size for member in self.members)
+
+    def rank_offset(self, member: Member) -> int:
+        return 1 + sum(earlier.world_size for earlier in self.members[: self.members.index(member)])
+
+
+@dataclass(frozen=True)
+class UpdateOrder:
+    attempt: int
+    group: int
+    version: VersionInfo
+    in_flight: InFlight
+    timeout: float
+
+
+@dataclass(frozen=True)
+class Outcome:
+    result: Result
+    evidence: Evidence | None = None
+    problem: Problem | None = None
+    pause_seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class UpdateReport:
+    order: UpdateOrder
+    outcomes: dict[str, Outcome]  # by member key
+    bytes: int = 0
+    seconds: float = 0.0
+    transfer_seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class GroupState:
+    order: GroupOrder
+    phase: GroupPhase
+    running: UpdateOrder | None = None
+    last: UpdateReport | None = None
+    problem: Problem | None = None  # what broke the group, unless an update did
+
+
+@dataclass(frozen=True)
+class JobState:
+    revision: int
+    attempt: int  # the highest that the job has accepted
+    source: SourceState | None  # None until the folder has been scanned
+    groups: list[GroupState]
+
+    @property
+    def busy(self) -> bool:
+        return any(group.phase == "Updating" for group in self.groups)

@@ -1,0 +1,117 @@
+"""A job's state, and the commands that change it."""
+
+import logging
+import threading
+from collections import OrderedDict
+
+from weightsync.contract import GroupOrder, JobState, SourceOrder, SourceState, UpdateOrder
+from weightsync.engines import DRIVERS
+from weightsync.errors import Problem, SyncError
+from weightsync.store import Version
+from weightsync.torchjobs.groups import Group
+from weightsync.torchjobs.readback import Predictor
+from weightsync.torchjobs.receiver import Receiver
+from weightsync.torchjobs.source import FolderSource
+
+log = logging.getLogger(__name__)
+_SCAN_SECONDS = 0.25
+_SPARE_RECEIVERS = 64  # remembered beyond those in groups, so that regrouping learns nothing twice
+
+
+class Job:
+    def __init__(self) -> None:
+        self.stopped = threading.Event()
+        self._lock = threading.Condition()
+        self._revision = self._attempt = 0
+        self._groups: dict[int, Group] = {}
+        self._receivers: OrderedDict[str, Receiver] = OrderedDict()
+        self._predictor: tuple[Version, Predictor] | None = None
+        self._source = FolderSource()
+        self._source_order: SourceOrder | None = None
+        self._source_state: SourceState | None = None
+        self._scan_now = threading.Event()
+        threading.Thread(target=self._watch_source, daemon=True).start()
+
+    def state(self, after: int = -1, wait: float = 0) -> JobState:
+        """Waits up to `wait` seconds for a revision later than `after`."""
+        with self._lock:
+            self._lock.wait_for(lambda: self._revision > after, wait)
+            groups = [group.state for group in self._groups.values()]
+            return JobState(self._revision, self._attempt, self._source_state, groups)
+
+    def follow(self, order: SourceOrder) -> None:
+        self._source_order = order
+        self._scan_now.set()
+
+    def form(self, order: GroupOrder) -> None:
+        with self._lock:
+            self._accept(order.attempt)
+            taken = {m.key for group in self._groups.values() for m in group.state.order.members}
+            if order.engine not in DRIVERS or any(m.key in taken for m in order.members):
+                raise SyncError("CommandRefused", "an engine is unknown, or in a group already")
+            for member in order.members:
+                if (
+                    member.key not in self._receivers
+                    or self._receivers[member.key].member != member
+                ):
+                    self._receivers[member.key] = Receiver(
+                        member, DRIVERS[order.engine](member.url)
+                    )
+                self._receivers.move_to_end(member.key)
+            receivers = [self._receivers[member.key] for member in order.members]
+            spare = [key for key in self._receivers if key not in taken]
+            for key in spare[: -_SPARE_RECEIVERS - len(receivers)]:
+                del self._receivers[key]
+            self._groups[order.attempt] = Group(order, receivers, self._changed, self._lock)
+            self._changed()
+
+    def update(self, order: UpdateOrder) -> None:
+        with self._lock:
+            self._accept(order.attempt)
+            version = self._source.get(order.version)
+            if version is None or order.group not in self._groups:
+                raise SyncError("CommandRefused", "the version or the group is gone")
+            if not self._predictor or self._predictor[0] is not version:
+                self._predictor = version, Predictor(version)
+            self._groups[order.group].update(order, *self._predictor)
+
+    def close(self, group: int) -> None:
+        with self._lock:
+            if group in self._groups:
+                self._groups[group].close()
+
+    def stop(self) -> None:
+        """Refused during an update, which would leave engines half loaded."""
+        with self._lock:
+            if self.state().busy:
+                raise SyncError("CommandRefused", "an update is running")
+            self.stopped.set()
+
+    def _accept(self, attempt: int) -> None:
+        if self.stopped.is_set() or attempt <= self._attempt:
+            raise SyncError("CommandRefused", f"attempt {attempt} is out of date")
+        self._attempt = attempt
+
+    def _changed(self) -> None:
+        self._groups = {key: group for key, group in self._groups.items() if not group.closed}
+        self._revision += 1
+        self._lock.notify_all()
+
+    def _watch_source(self) -> None:
+        while not self.stopped.is_set():
+            self._scan_now.wait(_SCAN_SECONDS)
+            self._scan_now.clear()
+            if order := self._source_order:
+                state = self._scan(order)
+                with self._lock:
+                    if state != self._source_state:
+                        self._source_state = state
+                        self._changed()
+
+    def _scan(self, order: SourceOrder) -> SourceState:
+        try:
+            return self._source.scan(order)
+        except Exception as error:
+            log.exception("Scanning %s failed", order.path)
+            self.stopped.wait(5)
+            return SourceState(order, None, [], Problem("CheckpointInvalid", repr(error)[:500]))

@@ -1,0 +1,1 @@
+"""Checkpoints as trainers leave them on disk."""

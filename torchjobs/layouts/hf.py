@@ -1,0 +1,103 @@
+"""Opens one Hugging Face safetensors checkpoint, if it is whole."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+from weightsync.errors import SyncError, some_of
+from weightsync.manifest import unwrapped
+from weightsync.store import Checkpoint, StoredTensor
+from weightsync.torchjobs.layouts.safetensors_file import read_tensors
+
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+CONFIG = "config.json"
+SHARDS = "model*-of-*.safetensors"
+_OTHER_FORMATS = {
+    "adapter_model.*": "a LoRA adapter",
+    "pytorch_model*.bin": "pickled weights",
+    "*.distcp": "a torch distributed checkpoint",
+    "*.gguf": "a GGUF file",
+}
+
+
+def open_checkpoint(path: Path) -> Checkpoint:
+    """`path` is a checkpoint's folder, or a lone safetensors file."""
+    try:
+        folder = path.parent if path.is_file() else path
+        stored = read_tensors(path) if path.is_file() else _read_folder(path)
+        config = _read_json(folder / CONFIG) if (folder / CONFIG).exists() else {}
+    except FileNotFoundError as error:
+        raise SyncError("CheckpointUnfinished", f"{error.filename} is missing") from error
+    except OSError as error:
+        message = f"cannot read {error.filename}: {error.strerror}"
+        raise SyncError("CheckpointInvalid", message) from error
+    if not stored:
+        raise SyncError("CheckpointInvalid", f"{path} holds no tensors")
+    return Checkpoint(folder, "hf", _unwrap(path, stored), config)
+
+
+def _read_folder(folder: Path) -> dict[str, StoredTensor]:
+    single, shards = folder / SINGLE, sorted(folder.glob(SHARDS))
+    if (folder / INDEX).exists():
+        file_of = _read_index(folder / INDEX)
+        # Saving one file over a sharded checkpoint removes the shards but leaves their index.
+        if not single.exists() or any((folder / name).exists() for name in file_of.values()):
+            return _read_shards(folder, file_of)
+    if single.exists() or single.is_symlink():
+        return read_tensors(single)
+    if shards:
+        raise SyncError("CheckpointUnfinished", f"{folder} has {shards[0].name} but no {INDEX}")
+    for pattern, description in _OTHER_FORMATS.items():
+        if any(folder.glob(pattern)):
+            message = f"{folder} holds {description}; only whole models in safetensors are read"
+            raise SyncError("CheckpointInvalid", message)
+    raise SyncError("CheckpointUnfinished", f"{folder} has no {SINGLE} and no {INDEX}")
+
+
+def _read_index(path: Path) -> dict[str, str]:
+    file_of = _read_json(path).get("weight_map")
+    if not isinstance(file_of, dict):
+        raise SyncError("CheckpointInvalid", f"{path} has no weight_map")
+    for name in file_of.values():
+        if not isinstance(name, str) or "/" in name or "\0" in name or name in ("", ".", ".."):
+            raise SyncError(
+                "CheckpointInvalid", f"{path} names {name!r}, which is not in its folder"
+            )
+    return file_of
+
+
+def _read_shards(folder: Path, file_of: dict[str, str]) -> dict[str, StoredTensor]:
+    names = sorted(set(file_of.values()))
+    if missing := [name for name in names if not (folder / name).exists()]:
+        message = f"{folder} is missing {some_of(missing)}, which its index lists"
+        raise SyncError("CheckpointUnfinished", message)
+    shards = {name: read_tensors(folder / name) for name in names}
+    for tensor, name in file_of.items():
+        if tensor not in shards[name]:
+            message = f"{folder / name} lacks {tensor}, which the index places there"
+            raise SyncError("CheckpointInvalid", message)
+    return {tensor: shards[name][tensor] for tensor, name in file_of.items()}
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise SyncError("CheckpointInvalid", f"{path} is cut short or not JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise SyncError("CheckpointInvalid", f"{path} is not a JSON object")
+    return content
+
+
+def _unwrap(path: Path, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    tensors = {}
+    for original, tensor in stored.items():
+        name = unwrapped(original)
+        if name in tensors:
+            message = f"{path} holds {name} twice, under different wrapper prefixes"
+            raise SyncError("CheckpointInvalid", message)
+        spec = dataclasses.replace(tensor.spec, name=name)
+        tensors[name] = dataclasses.replace(tensor, spec=spec)
+    return tensors

@@ -1,0 +1,125 @@
+"""Lists the checkpoints under a path, newest first."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from weightsync.errors import SyncError
+from weightsync.manifest import version_name
+from weightsync.store import Checkpoint
+from weightsync.torchjobs.layouts import hf
+
+_STEP = re.compile(r"(?:step|checkpoint|global_step)[-_]?([0-9]+)")
+_LAST_FINISHED = "latest_checkpointed_iteration.txt"
+# Where verl and similar trainers put the Hugging Face copy within a step.
+_WITHIN_STEP = ("actor/huggingface", "huggingface", "hf_model")
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    path: Path
+    held_back: str | None = None  # why the trainer does not count it as finished
+
+    def open(self) -> Checkpoint:
+        """Raises SyncError unless the checkpoint is finished."""
+        if self.held_back:
+            raise SyncError("CheckpointUnfinished", self.held_back)
+        checkpoint = hf.open_checkpoint(self.path)
+        # A writer may give a file its full size before it has filled it.
+        ours = {os.path.realpath(file.path) for file in checkpoint.files}
+        if writing := next(_open_for_writing(ours), None):
+            raise SyncError("CheckpointUnfinished", f"{writing} is still being written")
+        return checkpoint
+
+
+def list_candidates(path: Path) -> list[Candidate]:
+    """Never empty: a folder with no steps is its own candidate."""
+    try:
+        if not path.exists():
+            raise SyncError("CheckpointMissing", f"{path} does not exist")
+        if path.is_file():
+            return [Candidate(version_name(path.stem), path)]
+        if (path / "snapshots").is_dir():
+            path = _hub_snapshot(path)
+        steps = _steps(path)
+        own = Candidate(version_name(path.resolve().name), _weights_within(path))
+        if _saved_at(own.path) is None and steps:
+            return steps
+        if not steps and not any(path.iterdir()):
+            raise SyncError("CheckpointMissing", f"{path} is empty")
+        # Trainers save the final model beside the steps. A resumed run leaves an outdated one.
+        if steps and (_saved_at(own.path) or 0) < (_saved_at(steps[0].path) or 0):
+            return [*steps, own]
+        return [own, *steps]
+    except OSError as error:
+        raise SyncError("CheckpointInvalid", f"cannot list {path}: {error.strerror}") from error
+
+
+def _hub_snapshot(repository: Path) -> Path:
+    main = repository / "refs" / "main"
+    snapshots = sorted(entry.name for entry in (repository / "snapshots").iterdir())
+    wanted = main.read_text(errors="replace").strip() if main.exists() else None
+    if wanted in snapshots or len(snapshots) == 1:
+        return repository / "snapshots" / (wanted if wanted in snapshots else snapshots[0])
+    message = f"{repository} has no snapshot of main: name one of the folders in snapshots/"
+    raise SyncError("CheckpointMissing", message)
+
+
+def _steps(folder: Path) -> list[Candidate]:
+    numbered = [
+        (int(match[1]), entry)
+        for entry in folder.iterdir()
+        if (match := _STEP.fullmatch(entry.name)) and entry.is_dir()
+    ]
+    last_finished = None
+    with contextlib.suppress(FileNotFoundError):
+        text = (folder / _LAST_FINISHED).read_text(encoding="utf-8-sig", errors="replace").strip()
+        if not text.isdecimal():
+            message = f"{folder / _LAST_FINISHED} does not hold a step number"
+            raise SyncError("CheckpointUnfinished", message)
+        last_finished = int(text)
+    return [
+        Candidate(
+            version_name(entry.name),
+            _weights_within(entry),
+            f"{entry} is unfinished: {_LAST_FINISHED} says {last_finished}"
+            if last_finished is not None and number > last_finished
+            else None,
+        )
+        for number, entry in sorted(numbered, reverse=True)
+    ]
+
+
+def _weights_within(step: Path) -> Path:
+    if _saved_at(step) is None:
+        return next((step / inner for inner in _WITHIN_STEP if (step / inner).is_dir()), step)
+    return step
+
+
+def _saved_at(folder: Path) -> int | None:
+    for name in (hf.INDEX, hf.SINGLE):
+        with contextlib.suppress(FileNotFoundError):
+            return (folder / name).stat().st_mtime_ns
+    return None
+
+
+def _open_for_writing(paths: set[str]) -> Iterator[str]:
+    """Sees the processes of this container only."""
+    for descriptors in _list(Path("/proc"), "[0-9]*"):
+        for descriptor in _list(descriptors / "fd", "*"):
+            with contextlib.suppress(OSError):
+                target = os.readlink(descriptor)
+                # The link's permissions mirror the mode in which the file was opened.
+                if target in paths and descriptor.lstat().st_mode & 0o200:
+                    yield target
+
+
+def _list(folder: Path, pattern: str) -> list[Path]:
+    try:
+        return list(folder.glob(pattern))
+    except OSError:  # the process ended
+        return []

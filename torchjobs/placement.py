@@ -1,0 +1,192 @@
+"""Decides whether a version fits a running model, and which bytes each parameter should then hold.
+
+Engines accept many wrong checkpoints in silence, so this runs before any pause. Parameters with
+the usual decoder names are held to exact rules. An engine may rename or rearrange others in ways
+that cannot be seen from outside; there, layers are only required to agree with each other.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from weightsync.engines.blueprint import Blueprint, Parameter
+from weightsync.errors import SyncError, some_of
+from weightsync.manifest import PLAIN_FLOATS, Manifest, TensorSpec
+from weightsync.packing import sending_order
+from weightsync.torchjobs.model_config import config_faults
+from weightsync.torchjobs.sharding import Recipe, recipe_for, shape_faults
+
+_FUSED = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
+}
+_USUAL = re.compile(
+    r"(lm_head|model\.(embed_tokens|norm|layers\.\d+\.("
+    r"self_attn\.((qkv|[qkvo])_proj|[qk]_norm)|mlp\.(gate_up|gate|up|down)_proj|\w+_layernorm"
+    r")))\.(weight|bias)"
+)
+_MIXTURE = re.compile(r"\.mlp\.(experts|gate|shared_expert\w*)\.")
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+@dataclass(frozen=True)
+class Expectation:
+    parameter: Parameter
+    recipe: Recipe | None  # None if its bytes cannot be predicted
+    certain: bool  # whether a different checksum proves that the weights are wrong
+
+
+@dataclass(frozen=True)
+class Placement:
+    tensors: list[TensorSpec]  # what to send, in order
+    expectations: list[Expectation]
+
+
+def role_of(name: str) -> str:
+    """The same for a parameter in every layer."""
+    return re.sub(r"(?<![^.])\d+(?![^.])", "N", name)
+
+
+def place(blueprint: Blueprint, manifest: Manifest, previous: Manifest | None) -> Placement:
+    """Raises SyncError naming the faults. `previous` is the version that this engine last took."""
+    tensors = {n: t for n, t in manifest.tensors.items() if not n.endswith("rotary_emb.inv_freq")}
+    names = {parameter.name for parameter in blueprint.parameters}
+    usual = all(_USUAL.fullmatch(name) or _MIXTURE.search(name) for name in names)
+    faults = config_faults(blueprint, manifest, previous, usual=usual)
+
+    if _EMBEDDING in names and _HEAD not in names and _HEAD in tensors:
+        del tensors[_HEAD]
+        if manifest.sha256[_HEAD] != manifest.sha256.get(_EMBEDDING):
+            faults.append(f"the engine ties {_HEAD} to {_EMBEDDING}, but the version's differ")
+    finder = _Finder(tensors, names)
+    sources = {name: finder.sources(name) for name in names}
+    # A pipeline's last stage keeps its own copy of a tied embedding.
+    if blueprint.pipelined and _HEAD not in tensors and manifest.config.get("tie_word_embeddings"):
+        sources[_HEAD] = [_EMBEDDING]
+    faults += _name_faults(sources, tensors, finder.renamed, usual=usual)
+
+    expectations = []
+    for parameter in blueprint.parameters:
+        certain = usual and bool(_USUAL.fullmatch(parameter.name))
+        recipe = None
+        if all(name in tensors for name in sources[parameter.name]):
+            parts = [tensors[name] for name in sources[parameter.name]]
+            misfits = _dtype_faults(parameter, parts) or shape_faults(
+                parameter, parts, exact=certain
+            )
+            faults += misfits
+            recipe = None if misfits else recipe_for(parameter, parts)
+        expectations.append(Expectation(parameter, recipe, certain))
+    faults += _reshaped(tensors, previous)
+    if faults:
+        raise SyncError("VersionRefused", some_of([*dict.fromkeys(faults)], separator="; "))
+    return Placement(sending_order(tensors.values()), expectations)
+
+
+class _Finder:
+    """Finds the version's names for the tensors that make up an engine's parameter."""
+
+    def __init__(self, tensors: Mapping[str, TensorSpec], engine_names: set[str]) -> None:
+        # Engines and checkpoints nest multimodal and GPT-style models differently.
+        self.renamed = any(re.search(r"language_model\.|^transformer\.", n) for n in engine_names)
+        self._spelling = {self._canonical(name): name for name in tensors}
+        self._experts: dict[str, list[str]] = {}
+        for spec in sending_order(tensors.values()):
+            block, found, _ = self._canonical(spec.name).partition(".experts.")
+            if found:
+                self._experts.setdefault(block, []).append(spec.name)
+
+    def _canonical(self, name: str) -> str:
+        return (
+            re.sub(r"^((model|language_model|transformer)\.)+", "", name) if self.renamed else name
+        )
+
+    def sources(self, name: str) -> list[str]:
+        """May name tensors that the version lacks."""
+        canonical = self._canonical(name)
+        if canonical in self._spelling:
+            return [self._spelling[canonical]]
+        block, found, _ = canonical.partition(".experts.")
+        if found:
+            return self._experts.get(block, [f"{block}.experts.*"])
+        *path, module, attribute = ["", *canonical.split(".")]
+        parts = [".".join([*path, part, attribute])[1:] for part in _FUSED.get(module, (module,))]
+        return [self._spelling.get(part, part) for part in parts]
+
+
+def _name_faults(
+    sources: Mapping[str, list[str]],
+    tensors: Mapping[str, TensorSpec],
+    renamed: bool,
+    *,
+    usual: bool,
+) -> list[str]:
+    needed = {name for names in sources.values() for name in names}
+    found = needed & tensors.keys()
+    missing, unknown = needed - found, tensors.keys() - found
+    if not found:
+        return [
+            f"no name matches: the version has {min(tensors, default='nothing')}"
+            f" where the engine has {min(sources)}"
+        ]
+    if not usual:
+        # A name that matches nothing on either side is probably one that the engine translates.
+        roles, layers = {role_of(name) for name in found}, _layers(found)
+        partial = {n for names in sources.values() if found & set(names) for n in names}
+        missing = {
+            name
+            for name in missing
+            if role_of(name) in roles
+            or name in partial
+            or (not unknown and not renamed and _USUAL.fullmatch(name))
+        }
+        # Layers past the last belong to draft models, which engines skip.
+        unknown = {n for n in unknown if role_of(n) in roles and not _layers([n]) - layers}
+    missing |= _missing_experts(found)
+    faults = []
+    if missing:
+        faults.append(f"the version lacks {some_of(sorted(missing))}")
+    if unknown:
+        faults.append(f"the engine has no place for {some_of(sorted(unknown))}")
+    return faults
+
+
+def _layers(names: Iterable[str]) -> set[str]:
+    return {match[1] for name in names if (match := re.search(r"layers\.(\d+)\.", name))}
+
+
+def _missing_experts(names: set[str]) -> set[str]:
+    """Every block of experts must have every part of every expert that any block has."""
+    found = [m.groups() for n in names if (m := re.fullmatch(r"(.+\.experts\.)(\d+)(\..+)", n))]
+    missing: set[str] = set()
+    for role in {role_of(block) for block, _, _ in found}:
+        blocks, numbers, parts = map(
+            set, zip(*(f for f in found if role_of(f[0]) == role), strict=True)
+        )
+        count = max(map(int, numbers)) + 1
+        if count > len(found):
+            return {f"{min(blocks)}{len(found)}"}
+        missing |= {f"{b}{n}{p}" for b in blocks for n in range(count) for p in parts} - names
+    return missing
+
+
+def _dtype_faults(parameter: Parameter, parts: list[TensorSpec]) -> list[str]:
+    layer = parameter.layer
+    if layer.kind == "other" and not layer.quantised:
+        return []
+    return [
+        f"{part.name} is {part.dtype}, but the engine's layer is"
+        f" {'quantised' if layer.quantised else 'not quantised'}"
+        for part in parts
+        if part.name.endswith(".weight") and (part.dtype in PLAIN_FLOATS) == layer.quantised
+    ]
+
+
+def _reshaped(tensors: Mapping[str, TensorSpec], previous: Manifest | None) -> list[str]:
+    before = previous.tensors if previous else {}
+    return [
+        f"{name} has shape {list(tensor.shape)}, but the engine needs {list(before[name].shape)}"
+        for name, tensor in tensors.items()
+        if name in before and before[name].shape != tensor.shape
+    ]

@@ -1,0 +1,137 @@
+"""Predicts an engine's checksums from a version's own bytes, and judges what the engine reports."""
+
+import hashlib
+import math
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from weightsync.contract import Evidence
+from weightsync.errors import SyncError, some_of
+from weightsync.manifest import ITEM_SIZES, PLAIN_FLOATS
+from weightsync.store import BLOCK_BYTES, WORKERS, StoredTensor, Version
+from weightsync.torchjobs.placement import Expectation, role_of
+from weightsync.torchjobs.sharding import Cut, Recipe
+
+
+class Predictor:
+    """Checksums for one version, each worked out once however many engines need it."""
+
+    def __init__(self, version: Version) -> None:
+        self._version = version
+        self._known: dict[tuple[Recipe, str], str] = {}
+        self._lock = threading.Lock()
+
+    def stored_dtype(self, recipe: Recipe) -> str:
+        return self._version.manifest.tensors[recipe.cuts[0].tensor].dtype
+
+    def checksums(self, wanted: list[tuple[Recipe, str]]) -> list[str]:
+        """The SHA-256 of each recipe's elements, once the engine has cast them to the dtype."""
+        with self._lock, ThreadPoolExecutor(WORKERS) as pool:
+            new = [*{pair for pair in wanted if pair not in self._known}]
+            if hashed := dict(zip(new, pool.map(lambda pair: self._hash(*pair), new), strict=True)):
+                self._version.checkpoint.require_intact()
+                self._known |= hashed
+            return [self._known[pair] for pair in wanted]
+
+    def _hash(self, recipe: Recipe, dtype: str) -> str:
+        name = recipe.cuts[0].tensor
+        if recipe == Recipe((Cut(name),)) and dtype == self.stored_dtype(recipe):
+            return self._version.manifest.sha256[name]
+        digest = hashlib.sha256()
+        for cut in recipe.cuts:
+            tensor = self._version.checkpoint.tensors[cut.tensor]
+            for block in _blocks(tensor, cut):
+                digest.update(_cast(block, tensor.spec.dtype, dtype))
+        digest.update(bytes(recipe.zeros * ITEM_SIZES[dtype]))
+        return digest.hexdigest()
+
+
+def _blocks(tensor: StoredTensor, cut: Cut) -> Iterator[memoryview]:
+    spec = tensor.spec
+    if cut.axis is None or not spec.nbytes:
+        yield from tensor.blocks(0, spec.nbytes)
+        return
+    row = spec.nbytes // spec.shape[0]
+    if cut.axis == 0:
+        yield from tensor.blocks(cut.start * row, cut.stop * row)
+        return
+    column = row // spec.shape[1]
+    for block in tensor.blocks(0, spec.nbytes, math.ceil(BLOCK_BYTES / row) * row):
+        rows = np.frombuffer(block, np.uint8).reshape(-1, row)
+        yield rows[:, cut.start * column : cut.stop * column].flatten().data
+
+
+def _cast(block: memoryview, source: str, target: str) -> memoryview:
+    if source == target or not block.nbytes:
+        return block
+    import torch  # only when an engine runs in another dtype; it rounds as the engine's loader does
+
+    cast = torch.frombuffer(block, dtype=getattr(torch, source)).to(getattr(torch, target))
+    return cast.view(torch.uint8).numpy().data
+
+
+@dataclass
+class Verifier:
+    """Judges one engine, and remembers what each update reveals about it."""
+
+    engine_dtype: str | None
+    # By role. Having an entry also means that the role's checksums can be predicted.
+    _dtypes: dict[str, str] = field(default_factory=dict)
+
+    def prepare(self, expectations: list[Expectation], predictor: Predictor) -> None:
+        """Does the hashing ahead, so that the engine is not kept paused for it."""
+        predictor.checksums([self._guess(e, predictor) for e in expectations if e.recipe])
+
+    def verify(
+        self, expectations: list[Expectation], predictor: Predictor, actual: Mapping[str, str]
+    ) -> Evidence:
+        """Raises SyncError if the engine provably holds other bytes than the version's."""
+        doubtful = [expectation for expectation in expectations if expectation.recipe]
+        doubtful = self._unmatched(doubtful, predictor, actual, None)
+        # An engine keeps a few parameters in another dtype than the rest, and does not say which.
+        for dtype in PLAIN_FLOATS:
+            firsts = {role_of(e.parameter.name): e for e in doubtful if self._is_new(e)}
+            if len(self._unmatched(firsts.values(), predictor, actual, dtype)) < len(firsts):
+                doubtful = self._unmatched(doubtful, predictor, actual, None)
+        wrong = {e.parameter.name for e in doubtful if e.certain or not self._is_new(e)}
+        wrong |= {e.parameter.name for e in expectations if e.parameter.key not in actual}
+        if wrong:
+            message = f"the engine holds other bytes than were sent for {some_of(sorted(wrong))}"
+            raise SyncError("ChecksumMismatch", message)
+        predicted = len(actual) == len(expectations) and all(e.recipe for e in expectations)
+        return "Checksummed" if predicted and not doubtful else "Labelled"
+
+    def _is_new(self, expectation: Expectation) -> bool:
+        return role_of(expectation.parameter.name) not in self._dtypes
+
+    def _guess(
+        self, expectation: Expectation, predictor: Predictor, dtype: str | None = None
+    ) -> tuple[Recipe, str]:
+        assert expectation.recipe
+        stored = predictor.stored_dtype(expectation.recipe)
+        if stored not in PLAIN_FLOATS:
+            return expectation.recipe, stored
+        learned = self._dtypes.get(role_of(expectation.parameter.name))
+        return expectation.recipe, dtype or learned or self.engine_dtype or stored
+
+    def _unmatched(
+        self,
+        expectations: Iterable[Expectation],
+        predictor: Predictor,
+        actual: Mapping[str, str],
+        dtype: str | None,
+    ) -> list[Expectation]:
+        guesses = {e: self._guess(e, predictor, dtype) for e in expectations}
+        unmatched = []
+        for expectation, checksum in zip(
+            guesses, predictor.checksums([*guesses.values()]), strict=True
+        ):
+            if actual.get(expectation.parameter.key) == checksum:
+                self._dtypes[role_of(expectation.parameter.name)] = guesses[expectation][1]
+            else:
+                unmatched.append(expectation)
+        return unmatched

@@ -1,0 +1,79 @@
+"""The child process that holds one group's communicator. `sender.py` is the other end."""
+
+import errno
+import os
+import socket
+import threading
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from weightsync.contract import GroupOrder
+from weightsync.errors import Problem, SyncError
+
+if TYPE_CHECKING:
+    import torch
+
+
+def main(descriptor: int) -> None:
+    # If memory runs out, the kernel should take this process and leave the trainer.
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    parent = Connection(descriptor)
+    with suppress(EOFError, BrokenPipeError):
+        try:
+            _serve(parent)
+        except SyncError as error:
+            parent.send(error.problem)
+        except (ImportError, OSError, RuntimeError) as error:
+            parent.send(Problem("SenderFailed", f"the sender failed: {error}"[:500]))
+    os._exit(1)  # a clean exit could wait on a collective
+
+
+def _exit_with_parent() -> None:
+    os.read(0, 1)  # the parent never writes here
+    os._exit(1)
+
+
+def _serve(parent: Connection) -> None:
+    order: GroupOrder = parent.recv()
+    listener = _listen(order.host, order.port)
+
+    from weightsync.torchjobs.pipeline import Pipeline
+    from weightsync.torchjobs.wires.raw_nccl import RawNccl
+
+    device = _device()
+    wire = RawNccl(device)
+    parent.send(listener.getsockname()[1])
+    wire.form(listener, order.world_size, order.join_seconds)
+    pipeline = Pipeline(device, wire.broadcast)
+    while True:
+        parent.send(None)  # the last step is done
+        if work := parent.recv():
+            pipeline.load(*work)
+        else:
+            pipeline.send(parent.send)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, backlog=1024)
+    except OSError as error:
+        raise SyncError(
+            "PortTaken" if error.errno == errno.EADDRINUSE else "SenderFailed",
+            f"cannot listen on {host} port {port}: {os.strerror(error.errno or 0)}",
+        ) from error
+
+
+def _device() -> "torch.device":
+    import torch
+
+    device = torch.device(os.environ.get("WEIGHTSYNC_DEVICE", "cuda:0"))
+    if device.type == "cuda":
+        if not torch.cuda.is_available():
+            raise SyncError("SenderFailed", "the sender needs a GPU for NCCL, and torch sees none")
+        torch.cuda.set_device(device.index or 0)
+    return device

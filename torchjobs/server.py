@@ -1,0 +1,86 @@
+"""A job's HTTP routes. Each needs the job's token and its owner's UID."""
+
+import hmac
+import re
+import socket
+import socketserver
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler
+
+from weightsync import contract
+from weightsync.contract import GroupOrder, JobIdentity, JobState, SourceOrder, UpdateOrder
+from weightsync.errors import Problem, SyncError
+from weightsync.torchjobs.job import Job
+
+_LONGEST_POLL_SECONDS = 60
+
+
+class JobServer(socketserver.ThreadingTCPServer):
+    allow_reuse_address = True
+    daemon_threads = True
+    job: Job
+
+    def __init__(self, identity: JobIdentity) -> None:
+        self.identity = identity
+        self.address_family = socket.AF_INET6 if ":" in identity.host else socket.AF_INET
+        super().__init__((identity.host, identity.port), _Handler)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: JobServer
+    timeout = 30
+
+    def _handle(self) -> None:
+        identity = self.server.identity
+        given = f"{self.headers.get('Authorization')} {self.headers.get(contract.OWNER_HEADER)}"
+        if not hmac.compare_digest(
+            given.encode(), f"Bearer {identity.token} {identity.owner}".encode()
+        ):
+            self._reply(HTTPStatus.UNAUTHORIZED, Problem("CommandRefused", "wrong token or owner"))
+            return
+        try:
+            self._reply(HTTPStatus.OK, self._dispatch(f"{self.command} {self.path}", self._body()))
+        except SyncError as error:
+            self._reply(HTTPStatus.CONFLICT, error.problem)
+        except ValueError as error:
+            self._reply(HTTPStatus.BAD_REQUEST, Problem("CommandRefused", str(error)))
+
+    do_GET = do_PUT = do_POST = do_DELETE = _handle  # noqa: N815
+
+    def _body(self) -> bytes:
+        length = int(self.headers.get("Content-Length", 0))
+        if not 0 <= length <= contract.MAX_MESSAGE_BYTES:
+            raise ValueError(f"a body of {length} bytes is over the limit")
+        return self.rfile.read(length)
+
+    def _dispatch(self, route: str, body: bytes) -> JobState:
+        job = self.server.job
+        if poll := re.fullmatch(r"GET /state\?after=(-?\d+)&wait=(\d+)", route):
+            return job.state(int(poll[1]), min(int(poll[2]), _LONGEST_POLL_SECONDS))
+        if route == "PUT /source":
+            job.follow(contract.decode(SourceOrder, body))
+        elif route == "POST /groups":
+            job.form(contract.decode(GroupOrder, body))
+        elif route == "POST /updates":
+            job.update(contract.decode(UpdateOrder, body))
+        elif group := re.fullmatch(r"DELETE /groups/(\d+)", route):
+            job.close(int(group[1]))
+        elif route == "POST /stop":
+            job.stop()
+        else:
+            raise ValueError("no such route")
+        return job.state()
+
+    def _reply(self, status: HTTPStatus, message: JobState | Problem) -> None:
+        body = contract.encode(message)
+        try:
+            self.send_response(status)
+            self.send_header("Content-Type", "application/json")
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+        except OSError:  # the operator restarted during a long poll
+            self.close_connection = True
+
+    def log_message(self, format: str, *args: object) -> None:
+        pass

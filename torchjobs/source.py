@@ -1,0 +1,165 @@
+"""Follows a checkpoint folder, and holds the versions found there."""
+
+import hashlib
+import json
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from weightsync.contract import SourceOrder, SourceState, VersionInfo
+from weightsync.errors import Problem, SyncError, some_of
+from weightsync.store import Checkpoint, Version, seal
+from weightsync.torchjobs.layouts import hf
+from weightsync.torchjobs.layouts.run_folder import Candidate, list_candidates
+
+log = logging.getLogger(__name__)
+
+# How long files must lie unchanged. Writers in other containers cannot be seen in any other way.
+SETTLE_SECONDS = 0.25
+# Every checkpoint is unfinished for a while. It is reported only once nothing more happens to it.
+REPORT_AFTER_SECONDS = 5.0
+
+_Listing = dict[str, tuple[int, int, int]]  # file name to inode, size and time of change
+
+
+def describe(version: Version) -> VersionInfo:
+    identity = json.dumps([version.name, version.digest, version.manifest.config], sort_keys=True)
+    return VersionInfo(version.name, version.digest, hashlib.sha256(identity.encode()).hexdigest())
+
+
+@dataclass
+class _Sighting:
+    """A candidate as it was last seen, and the version that it last was."""
+
+    listing: _Listing
+    since: float
+    accepted: _Listing | None = None
+    info: VersionInfo | None = None
+
+
+class FolderSource:
+    def __init__(
+        self,
+        clock: Callable[[], float] = time.monotonic,
+        sleep: Callable[[float], None] = time.sleep,
+    ) -> None:
+        self._clock, self._sleep = clock, sleep
+        self._sightings: dict[Path, _Sighting] = {}
+        self._held: dict[VersionInfo, Version] = {}
+
+    def get(self, info: VersionInfo) -> Version | None:
+        return self._held.get(info)
+
+    def scan(self, order: SourceOrder) -> SourceState:
+        chosen, candidates = None, []
+        try:
+            candidates = list_candidates(Path(order.path))
+            chosen, problem = self._choose(order, candidates)
+        except SyncError as error:
+            problem = error.problem
+        # After a restart, find again the versions that pods serve.
+        lost = {name for digest, name in order.keep.items() if not self._holds(digest)}
+        for candidate in candidates:
+            seen = self._sightings.get(candidate.path)
+            known_to_differ = seen and seen.info and seen.info.digest not in order.keep
+            if candidate.name in lost and not known_to_differ:
+                with suppress(SyncError):
+                    self._take(candidate)
+        self._release(order, chosen, candidates)
+        return SourceState(order, chosen if chosen in self._held else None, [*self._held], problem)
+
+    def _holds(self, digest: str) -> bool:
+        return any(info.digest == digest for info in self._held)
+
+    def _choose(
+        self, order: SourceOrder, candidates: list[Candidate]
+    ) -> tuple[VersionInfo | None, Problem | None]:
+        if order.pinned:
+            names = [candidate.name for candidate in candidates]
+            if order.pinned not in names:
+                for info in reversed(self._held):  # deleted, but still open
+                    if info.name == order.pinned:
+                        return info, None
+                message = f"{order.path} has no {order.pinned}; it has {some_of(names, 5)}"
+                raise SyncError("VersionUnavailable", message)
+            candidates = [candidates[names.index(order.pinned)]]
+        problem = None
+        for candidate in candidates:
+            try:
+                return self._take(candidate), problem
+            except SyncError as error:
+                sighting = self._sightings[candidate.path]
+                if (
+                    candidate is candidates[0]
+                    and self._clock() - sighting.since >= REPORT_AFTER_SECONDS
+                ):
+                    problem = error.problem
+                if sighting.accepted:
+                    break  # it is being saved again, which is no reason to go back a step
+        return None, problem
+
+    def _take(self, candidate: Candidate) -> VersionInfo:
+        listing = _listing(candidate.path)
+        sighting = self._sightings.setdefault(candidate.path, _Sighting(listing, self._clock()))
+        if listing != sighting.listing:
+            sighting.listing, sighting.since = listing, self._clock()
+        unchanged = listing == sighting.accepted and not candidate.held_back
+        if unchanged and sighting.info and sighting.info in self._held:
+            return sighting.info
+        checkpoint = candidate.open()
+        if sighting.accepted:
+            _require_no_old_shards(checkpoint, sighting.accepted, listing)
+        version = seal(candidate.name, checkpoint)
+        self._sleep(max(0.0, sighting.since + SETTLE_SECONDS - self._clock()))
+        if _listing(candidate.path) != listing:
+            raise SyncError("CheckpointUnfinished", f"{candidate.path} is still being written")
+        sighting.accepted, sighting.info = listing, describe(version)
+        self._held = {**self._held, sighting.info: version}  # replaced whole: other threads read it
+        log.info("Found %s (%s) in %s", version.name, version.digest, candidate.path)
+        return sighting.info
+
+    def _release(
+        self, order: SourceOrder, chosen: VersionInfo | None, candidates: list[Candidate]
+    ) -> None:
+        """Lets go of files, so that deleting a checkpoint frees its space."""
+        # The one before `chosen` stays: the operator may have seen it and be about to ask.
+        recent = [*self._held][-2:]
+        self._held = {
+            info: version
+            for info, version in self._held.items()
+            if (info == chosen or info in recent or info.digest in order.keep)
+            and all(file.intact() for file in version.checkpoint.files)
+        }
+        if candidates:
+            paths = {candidate.path for candidate in candidates}
+            self._sightings = {p: seen for p, seen in self._sightings.items() if p in paths}
+
+
+def _listing(path: Path) -> _Listing:
+    listing = {}
+    with suppress(OSError):  # opening the checkpoint says what is wrong
+        for entry in [path] if path.is_file() else path.iterdir():
+            if ".safetensors" in entry.name or entry.name == hf.CONFIG or entry == path:
+                with suppress(FileNotFoundError):
+                    stat = entry.stat()
+                    listing[entry.name] = (stat.st_ino, stat.st_size, stat.st_mtime_ns)
+    return listing
+
+
+def _require_no_old_shards(checkpoint: Checkpoint, before: _Listing, now: _Listing) -> None:
+    """Between two shards of a second save to one folder, every file is valid and the mix is not."""
+    shards = sorted(file.path.name for file in checkpoint.files)
+    old = [name for name in shards if now.get(name) == before.get(name)]
+    if not old or old == shards:
+        return
+    index = now.get(hf.INDEX, (0, 0, 0))
+    newest = max(now[name][2] for name in shards if name in now)
+    if index == before.get(hf.INDEX) or index[2] < newest:
+        raise SyncError(
+            "CheckpointUnfinished",
+            f"{checkpoint.folder} is partly overwritten: {some_of(old)} did not change."
+            f" If that is intended, touch {hf.INDEX}",
+        )

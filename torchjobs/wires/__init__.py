@@ -1,0 +1,1 @@
+"""Ways in which a sender joins an engine's process group."""

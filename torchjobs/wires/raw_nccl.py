@@ -1,0 +1,65 @@
+"""vLLM's wire: a raw NCCL communicator whose id is handed out through a TCPStore."""
+
+import pickle
+import socket
+from datetime import timedelta
+
+import torch
+
+from weightsync.errors import SyncError
+from weightsync.torchjobs.wires.libnccl import Nccl
+
+_ID_KEY = "broadcast_from/0/0"
+
+
+def pickled_id(unique_id: bytes) -> bytes:
+    """What pickle makes of vLLM's ncclUniqueId structure, written without importing vLLM."""
+    return b"".join(
+        (
+            pickle.PROTO + b"\x03",
+            pickle.GLOBAL + b"_ctypes\n_unpickle\n",
+            pickle.GLOBAL + b"vllm.distributed.device_communicators.pynccl_wrapper\nncclUniqueId\n",
+            pickle.EMPTY_DICT + pickle.SHORT_BINBYTES + bytes([len(unique_id)]) + unique_id,
+            pickle.TUPLE2 + pickle.TUPLE2 + pickle.REDUCE + pickle.STOP,
+        )
+    )
+
+
+class RawNccl:
+    """Rank 0 of a group."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._nccl = Nccl()
+        self._unique_id = self._nccl.unique_id()
+
+    def form(self, listener: socket.socket, world_size: int, timeout: float) -> None:
+        host, port = listener.getsockname()[:2]
+        # The id is given out only once every rank has reached the store. If one never comes, the
+        # others wait there, where our exit frees them, and not inside NCCL, where nothing does.
+        try:
+            self._store = torch.distributed.TCPStore(  # type: ignore[attr-defined]
+                host,
+                port,
+                world_size,
+                is_master=True,
+                timeout=timedelta(seconds=timeout),
+                master_listen_fd=listener.detach(),
+                use_libuv=False,
+            )
+        except RuntimeError as error:
+            message = f"not every engine reached {host} port {port}: {error}"
+            raise SyncError("JoinFailed", message) from error
+        self._store.set(_ID_KEY, pickled_id(self._unique_id))  # type: ignore[arg-type]
+        self._nccl.join(self._unique_id, 0, world_size)
+        # vLLM warms every new communicator up, and would wait for us for ever.
+        one = torch.zeros(1, dtype=torch.float32, device=self._device)
+        self._nccl.sum_one_float(one.data_ptr(), self._stream())
+        one.item()
+
+    def broadcast(self, data: torch.Tensor) -> None:
+        """On a GPU, this only queues the broadcast on the current stream."""
+        self._nccl.broadcast(data.data_ptr(), data.nbytes, 0, self._stream())
+
+    def _stream(self) -> int:
+        return torch.cuda.current_stream().cuda_stream if self._device.type == "cuda" else 0
