@@ -35,12 +35,16 @@ class Table:
 
     def __init__(self) -> None:
         self._last: list[str] = []
+        self._header = ""
+        print("  $ kubectl get weightsync")
 
     def show(self) -> None:
         header, row = kubectl("get", "weightsync").splitlines()
         if row.split()[:-1] != self._last:  # the last column is the age
             self._last = row.split()[:-1]
-            print(f"  {header}\n  {row}")
+            for line in [row] if header == self._header else [header, row]:
+                print(f"  {line}")
+            self._header = header
 
 
 def main() -> None:
@@ -58,6 +62,7 @@ def main() -> None:
 
     print("\nThe trainer fine-tunes the model and saves a checkpoint.")
     in_trainer("touch", "/checkpoints/start")
+    table = Table()
     wait_until(lambda: table.show() or is_ready(get("weightsync", "demo")), "the update", 900)
     table.show()
     status = get("weightsync", "demo")["status"]

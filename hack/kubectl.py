@@ -54,6 +54,7 @@ def install_operator(tag: str = "wheel") -> None:
         "--set",
         image,
         "--wait",
+        "--timeout=2m",
     )
 
 

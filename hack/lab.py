@@ -33,7 +33,7 @@ def cpu_environment(interface: str = "lo") -> dict[str, str]:
 
 
 def vllm_command(model: Path, host: str, port: int, *flags: str) -> list[str]:
-    small = "--max-model-len 512 --max-num-seqs 4 --kv-cache-memory-bytes 100000000"
+    small = "--max-model-len 4096 --max-num-seqs 4 --kv-cache-memory-bytes 100000000"
     cpu = "--enforce-eager --gpu-memory-utilization 0.1 --served-model-name model"
     address = ["--host", host, "--port", str(port)]
     return [

@@ -6,6 +6,7 @@ from weightsync.manifest import natural_order
 from weightsync.operator.resource import Status
 
 _ROUTINE = {
+    "CheckpointMissing",
     "EngineStarting",
     "Synced",
     "TrainerNotRunning",

@@ -1,6 +1,7 @@
 """Wires kopf, the queue and the reconciler together."""
 
 import logging
+import os
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +57,8 @@ def run(kubeconfig: Path | None, metrics_port: int, health_port: int) -> None:
         ) from error
     queue.start(Reconciler(kube, queue.add).reconcile, _WORKERS)
     log.info("Watching WeightSyncs at %s", configuration.host)
+    # Without this kopf looks up the user's name, which a numeric runAsUser does not have.
+    os.environ.setdefault("POD_ID", "weightsync")
     kopf.run(
         registry=registry,
         settings=settings,

@@ -84,10 +84,13 @@ def refusal_of(replica: Replica, version: VersionInfo | None) -> Problem | None:
 
 
 def is_stuck(snapshot: Snapshot, replica: Replica) -> bool:
-    """Whether an update or a group that went wrong has left the engine silent for good."""
-    harmed = (replica.record is not None and replica.record.failed) or replica.notes.alone
+    """Whether an update or a group that went wrong has left the engine useless for good."""
+    failed, problem = replica.record is not None and replica.record.failed, replica.notes.problem
+    if failed and problem and problem.reason == "EngineNeedsRestart":
+        return True
     since = replica.probe.silent_since
-    return harmed and since is not None and snapshot.now - since >= snapshot.resource.spec.patience
+    silent = since is not None and snapshot.now - since >= snapshot.resource.spec.patience
+    return silent and (failed or replica.notes.alone)
 
 
 def _target(snapshot: Snapshot) -> VersionRef | None:

@@ -183,7 +183,7 @@ class Reconciler:
                 log.info("Cannot evict %s: %s", pod.name, error)
             else:
                 events.append(
-                    Event("Evicted", f"{pod.name}: its engine stopped answering", warning=True)
+                    Event("Evicted", f"{pod.name}: its engine cannot recover", warning=True)
                 )
         return events
 

@@ -20,6 +20,7 @@ _MAX_LAGGING, _MAX_HISTORY = 20, 10
 _NEEDS_A_PERSON = {
     "DeploymentRejected",
     "EngineMisconfigured",
+    "EngineNeedsRestart",
     "EngineUnsupported",
     "InvalidSpec",
     "JobLaunchFailed",

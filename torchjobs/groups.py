@@ -35,6 +35,8 @@ class Group:
         self._receivers, self._changed, self._lock = receivers, changed, lock
         self._work: queue.SimpleQueue[_Work | None] = queue.SimpleQueue()
         self._sender: Sender | None = None
+        for receiver in receivers:
+            receiver.proven = False
         threading.Thread(target=self._live, daemon=True).start()
 
     def update(self, order: UpdateOrder, version: Version, predictor: Predictor) -> None:

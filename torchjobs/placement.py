@@ -64,7 +64,7 @@ def place(blueprint: Blueprint, manifest: Manifest, previous: Manifest | None) -
     # A pipeline's last stage keeps its own copy of a tied embedding.
     if blueprint.pipelined and _HEAD not in tensors and manifest.config.get("tie_word_embeddings"):
         sources[_HEAD] = [_EMBEDDING]
-    faults += _name_faults(sources, tensors, finder.renamed, usual=usual)
+    faults += _name_faults(sources, tensors, usual=usual)
 
     expectations = []
     for parameter in blueprint.parameters:
@@ -89,7 +89,7 @@ class _Finder:
 
     def __init__(self, tensors: Mapping[str, TensorSpec], engine_names: set[str]) -> None:
         # Engines and checkpoints nest multimodal and GPT-style models differently.
-        self.renamed = any(re.search(r"language_model\.|^transformer\.", n) for n in engine_names)
+        self._renamed = any(re.search(r"language_model\.|^transformer\.", n) for n in engine_names)
         self._spelling = {self._canonical(name): name for name in tensors}
         self._experts: dict[str, list[str]] = {}
         for spec in sending_order(tensors.values()):
@@ -99,7 +99,7 @@ class _Finder:
 
     def _canonical(self, name: str) -> str:
         return (
-            re.sub(r"^((model|language_model|transformer)\.)+", "", name) if self.renamed else name
+            re.sub(r"^((model|language_model|transformer)\.)+", "", name) if self._renamed else name
         )
 
     def sources(self, name: str) -> list[str]:
@@ -118,7 +118,6 @@ class _Finder:
 def _name_faults(
     sources: Mapping[str, list[str]],
     tensors: Mapping[str, TensorSpec],
-    renamed: bool,
     *,
     usual: bool,
 ) -> list[str]:
@@ -139,7 +138,7 @@ def _name_faults(
             for name in missing
             if role_of(name) in roles
             or name in partial
-            or (not unknown and not renamed and _USUAL.fullmatch(name))
+            or (not unknown and name.endswith((".weight", ".bias")))
         }
         # Layers past the last belong to draft models, which engines skip.
         unknown = {n for n in unknown if role_of(n) in roles and not _layers([n]) - layers}

@@ -97,7 +97,12 @@ class Verifier:
             firsts = {role_of(e.parameter.name): e for e in doubtful if self._is_new(e)}
             if len(self._unmatched(firsts.values(), predictor, actual, dtype)) < len(firsts):
                 doubtful = self._unmatched(doubtful, predictor, actual, None)
-        wrong = {e.parameter.name for e in doubtful if e.certain or not self._is_new(e)}
+        # A difference is excused only in a role that has never agreed, while other roles do.
+        wrong = {
+            e.parameter.name
+            for e in doubtful
+            if e.certain or not self._dtypes or not self._is_new(e)
+        }
         wrong |= {e.parameter.name for e in expectations if e.parameter.key not in actual}
         if wrong:
             message = f"the engine holds other bytes than were sent for {some_of(sorted(wrong))}"

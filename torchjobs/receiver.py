@@ -30,13 +30,16 @@ class Admission:
 class Receiver:
     def __init__(self, member: Member, engine: Engine) -> None:
         self.member, self.engine = member, engine
+        self.proven = False  # its last update, in its present group, went through
         self._model: tuple[Blueprint, Verifier] | None = None
         self._loaded: Manifest | None = None
 
     def admit(self, version: Version, predictor: Predictor, deadline: float) -> Admission:
         """Does all that can be done without touching the engine."""
+        if not self.proven:
+            self.engine.require_sound()  # also fails in seconds if the engine is frozen
+        self.proven = False
         if self._model is None:
-            self.engine.pulse()  # fails in seconds if the engine is frozen
             blueprint = self.engine.blueprint(remaining(deadline))
             self._model = blueprint, Verifier(blueprint.dtype)
         blueprint, verifier = self._model
@@ -66,5 +69,5 @@ class Receiver:
         self.engine.resume()
         if (pulse := self.engine.pulse()).paused or pulse.label != version.name:
             raise SyncError("EngineError", f"{self.member.url} did not resume on {version.name}")
-        self._loaded = version.manifest
+        self._loaded, self.proven = version.manifest, True
         return evidence

@@ -71,7 +71,8 @@ class Engine:
             if self._scratch is None:
                 self._scratch = torch.zeros(int(args[0]), dtype=torch.uint8, device=self.device)
             return self._receive(self._scratch)
-        return {"results": [{"get_model_inspection": self.model.tree}[method]()]}
+        call = self.model.tree if method == "get_model_inspection" else getattr(self, method)
+        return {"results": [str(call())]}
 
     def route_weight_checker(self, action):
         return {"checksums": self.model.checksums()}

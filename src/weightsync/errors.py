@@ -16,6 +16,7 @@ Reason = Literal[
     "EngineMisconfigured",
     "EngineUnsupported",
     "EngineError",
+    "EngineNeedsRestart",
     "JoinFailed",
     "SenderFailed",
     "TransferFailed",

@@ -13,6 +13,7 @@ from weightsync.store import Checkpoint
 from weightsync.torchjobs.layouts import hf
 
 _STEP = re.compile(r"(?:step|checkpoint|global_step)[-_]?([0-9]+)")
+_MODEL_FILE = re.compile(r"^config\.json$|\.(safetensors|bin|distcp|gguf)")
 _LAST_FINISHED = "latest_checkpointed_iteration.txt"
 # Where verl and similar trainers put the Hugging Face copy within a step.
 _WITHIN_STEP = ("actor/huggingface", "huggingface", "hf_model")
@@ -49,8 +50,9 @@ def list_candidates(path: Path) -> list[Candidate]:
         own = Candidate(version_name(path.resolve().name), _weights_within(path))
         if _saved_at(own.path) is None and steps:
             return steps
-        if not steps and not any(path.iterdir()):
-            raise SyncError("CheckpointMissing", f"{path} is empty")
+        if not steps and not any(_MODEL_FILE.search(entry.name) for entry in own.path.iterdir()):
+            message = f"{path} has no {hf.SINGLE}, and no step-N, checkpoint-N or global_step_N"
+            raise SyncError("CheckpointMissing", message)
         # Trainers save the final model beside the steps. A resumed run leaves an outdated one.
         if steps and (_saved_at(own.path) or 0) < (_saved_at(steps[0].path) or 0):
             return [*steps, own]

@@ -44,6 +44,9 @@ class Engine(Protocol):
     def pulse(self) -> Pulse:
         """Answers only if the engine's scheduler does."""
 
+    def require_sound(self) -> None:
+        """Checks that no earlier failure has left the engine unable to take an update."""
+
     def blueprint(self, timeout: float) -> Blueprint: ...
 
     def join(self, group: GroupOrder, member: Member) -> None:

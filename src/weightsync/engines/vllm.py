@@ -1,5 +1,6 @@
 """vLLM's native weight-transfer routes."""
 
+import random
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -21,6 +22,8 @@ _PACKING: dict[tuple[int, int], Packing] = {
 }
 _PAUSE_MODES = {"Keep": "keep", "Drain": "wait", "Abort": "abort"}
 _NEEDS_NCCL = """start vLLM with --weight-transfer-config '{"backend":"nccl"}'"""
+# Methods that every worker has, and the form of their answers.
+_ECHOES = {"__repr__": "<.+>", "__sizeof__": r"\d+"}
 _QUICK = 10.0
 _MAX_WORLD_SIZE = 4096
 
@@ -70,6 +73,19 @@ class Vllm:
             paused = bool(self._call("GET", "/is_paused")["is_paused"])
         with self._expecting("/weight_info"):
             return Pulse(paused, str(self._call("GET", "/weight_info")["weight_version"])[:128])
+
+    def require_sound(self) -> None:
+        # When one of several workers fails a call, vLLM leaves the others' replies unread, and from
+        # then on gives their answers to the wrong calls. Calls in a random order expose that.
+        for method in random.choices([*_ECHOES], k=12):
+            reply = self._request("POST", "/collective_rpc", _QUICK, {"method": method})
+            with self._expecting("/collective_rpc"):
+                results = reply.json()["results"] if reply.status == 200 else [None]
+            if not all(re.fullmatch(_ECHOES[method], str(result)) for result in results):
+                message = f"{self._url} must be restarted: an error left its workers out of step"
+                raise SyncError("EngineNeedsRestart", message)
+            if len(results) == 1:
+                return
 
     def blueprint(self, timeout: float) -> Blueprint:
         with self._expecting("its model's description"):

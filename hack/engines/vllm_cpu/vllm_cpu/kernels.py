@@ -4,7 +4,7 @@ There is no sliding window, ALiBi, logit bias or speculation.
 """
 
 import torch
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention, silu
 
 
 def _requests(rows, query_starts):
@@ -113,6 +113,16 @@ def cpu_attention_with_kv_cache(
         ).transpose(0, 1)
 
 
+def _mixture_of_experts(out, tokens, w13, w2, w13_bias, w2_bias, odds, chosen, weighted, act, isa):
+    assert (w13_bias, w2_bias, weighted, act) == (None, None, False, "silu")
+    mixed = torch.zeros_like(tokens)
+    for expert in chosen.unique().tolist():
+        rows, slots = (chosen == expert).nonzero(as_tuple=True)
+        gate, up = (tokens[rows] @ w13[expert].T).chunk(2, dim=-1)
+        mixed.index_add_(0, rows, (silu(gate) * up) @ w2[expert].T * odds[rows, slots, None])
+    out.copy_(mixed)
+
+
 def install() -> None:
     from vllm import _cpu_ops
 
@@ -120,3 +130,5 @@ def install() -> None:
         if name.endswith("_cpu") or name.startswith("cpu_att"):
             setattr(_cpu_ops, name, kernel)
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
+    torch.ops._C.prepack_moe_weight = lambda weight, packed, isa: packed.copy_(weight)
+    torch.ops._C.cpu_fused_moe = _mixture_of_experts

@@ -1,0 +1,1 @@
+"""Benchmarks. They are for measuring, and are no part of the public interface."""

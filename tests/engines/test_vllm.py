@@ -1,0 +1,117 @@
+"""What only real vLLM can show."""
+
+import json
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from hack import lab
+from tests.engines.test_conformance import PROMPT, cut_short, generate, pushing
+from tests.job.test_refusals import RECORDED
+from tests.models import altered, greedy_tokens, save_llama, version_of
+from weightsync.engines.vllm import Vllm
+from weightsync.errors import SyncError
+
+pytestmark = [pytest.mark.engine, pytest.mark.usefixtures("on_cpu")]
+
+
+def test_one_group_spans_servers_of_different_sizes(vllm, vllm_tp2, models):
+    with pushing(vllm_tp2, vllm) as push:
+        for name in "ab":
+            push.update(version_of(models / name))
+            assert generate(vllm) == generate(vllm_tp2) == greedy_tokens(models / name, PROMPT, 12)
+
+
+def test_the_recorded_description_is_still_what_vllm_says(vllm_tp2):
+    trees = lab.ask(vllm_tp2, "/collective_rpc", {"method": "get_model_inspection"})["results"]
+    assert {"checksums": [*Vllm(vllm_tp2).checksums(30)], "trees": trees} == RECORDED
+
+
+@pytest.mark.parametrize("in_flight", ["Keep", "Drain", "Abort"])
+def test_a_running_request_meets_the_fate_that_was_asked_for(vllm, models, in_flight):
+    def running():
+        metrics = lab.podhttp.call("GET", f"{vllm}/metrics", 10).body.decode().splitlines()
+        return any(
+            line.startswith("vllm:num_requests_running") and line.endswith(" 1.0")
+            for line in metrics
+        )
+
+    with pushing(vllm) as push, ThreadPoolExecutor() as pool:
+        push.update(version_of(models / "a"))
+        old, newer = generate(vllm, 1000), version_of(models / "b")
+        request = pool.submit(generate, vllm, 1000)
+        lab.wait_until(running, "the request to run")
+        push.update(newer, in_flight)
+        tokens = request.result()
+    if in_flight == "Keep":
+        assert len(tokens) == 1000
+        # Its context was computed anew, so it ends as the new weights alone would have it.
+        assert tokens[-5:] == greedy_tokens(models / "b", PROMPT + tokens[:-5], 5)
+    else:
+        assert tokens == old[: len(tokens)]
+        assert (len(tokens) == 1000) == (in_flight == "Drain")
+    assert generate(vllm) == greedy_tokens(models / "b", PROMPT, 12)
+
+
+def test_several_ranks_that_an_error_put_out_of_step_are_never_resumed(start_vllm, models):
+    with start_vllm(models / "boot", *lab.WEIGHT_TRANSFER, "--tensor-parallel-size=2") as url:
+        cut_short(url, models / "a")
+        for _ in range(3):
+            with pushing(url) as push, pytest.raises(SyncError, match="must be restarted"):
+                push.update(version_of(models / "b"))
+        assert Vllm(url).pulse().paused
+
+
+def test_a_mixture_of_experts_with_a_native_model_class(start_vllm, tmp_path):
+    settings = {
+        "family": "qwen3_moe",
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "head_dim": 32,
+    }
+    boot, newer = (save_llama(tmp_path / f"v{seed}", seed, **settings) for seed in range(2))
+    with start_vllm(boot, *lab.WEIGHT_TRANSFER) as url, pushing(url) as push:
+        assert push.update(version_of(newer)).outcomes[url].evidence == "Checksummed"
+        assert generate(url) == greedy_tokens(newer, PROMPT, 12)
+        expert = "model.layers.1.mlp.experts.3.up_proj.weight"
+        cut = altered(boot, tmp_path / "cut", lambda tensors: tensors.pop(expert))
+        assert f"lacks {expert}" in push.update(version_of(cut)).outcomes[url].problem.message
+
+
+@pytest.mark.parametrize(
+    ("flags", "dev_mode", "message"),
+    [((), "1", "--weight-transfer-config"), (lab.WEIGHT_TRANSFER, "0", "VLLM_SERVER_DEV_MODE=1")],
+)
+def test_a_missing_flag_is_named_and_the_server_goes_on(
+    start_vllm, models, flags, dev_mode, message
+):
+    with start_vllm(models / "boot", *flags, VLLM_SERVER_DEV_MODE=dev_mode) as url:
+        with pytest.raises(SyncError, match=message):
+            pushing(url)
+        assert generate(url) == greedy_tokens(models / "boot", PROMPT, 12)
+
+
+@pytest.mark.parametrize(("origin", "name"), [("from-wheel", "a"), ("from-git", "b")])
+def test_an_installed_package_pushes(vllm, models, tmp_path, origin, name):
+    command = [
+        lab.RUNTIME / origin / "bin/weightsync",
+        "push",
+        models / name,
+        vllm,
+        "--engine=vllm",
+    ]
+    assert "Checksummed" in subprocess.check_output(command, cwd=tmp_path, text=True)
+    assert generate(vllm) == greedy_tokens(models / name, PROMPT, 12)
+
+
+@pytest.mark.parametrize(("release", "packing"), [("vllm-older", "unpadded"), ("vllm", "aligned")])
+def test_each_layout_is_what_that_releases_own_code_unpacks(release, packing):
+    source = next(
+        (lab.RUNTIME / release).glob("**/vllm/distributed/weight_transfer/packed_tensor.py")
+    )
+    script = Path(__file__).with_name("unpack_with_vllm.py")
+    command = [lab.RUNTIME / "vllm/bin/python", script, source, packing, lab.REPO / "src"]
+    assert json.loads(subprocess.check_output(command).splitlines()[-1]) == {"equal": 200}
