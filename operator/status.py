@@ -94,7 +94,9 @@ def _verdict(snapshot: Snapshot, plan: Plan, updated: int, lagging: list[Lagging
             persistent = failures[entry.pod] >= _STALLING_FAILURES
             troubles.append((entry.reason, f"{pods}: {entry.message}", persistent))
     if source_problem and not (on_target and plan.offered and snapshot.job.problem is None):
-        troubles.append((source_problem.reason, source_problem.message, False))
+        # What pods make of the old target matters less than that the one asked for is missing.
+        place = len(troubles) if on_target else len(snapshot.problems)
+        troubles.insert(place, (source_problem.reason, source_problem.message, False))
     elif snapshot.source and target and not plan.offered:
         message = f"{resource.spec.source.path} no longer holds {target.name}"
         troubles.append(("VersionUnavailable", message, False))

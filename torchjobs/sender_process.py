@@ -20,6 +20,8 @@ def main(descriptor: int) -> None:
     # If memory runs out, the kernel should take this process and leave the trainer.
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
+    # torch warns about every peer that has no reverse DNS name, as most pods do not.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     parent = Connection(descriptor)
     with suppress(EOFError, BrokenPipeError):

@@ -11,10 +11,10 @@ exec {lock}>"$LAB/cluster/lock"
 flock -n $lock || fail "the local cluster is already running"
 
 # The cluster's cgroups lie below the caller's, so that the caller's limits bind it.
-cgroups=()
+cgroups=() name=weightsync-lab-$(cksum <<<"$LAB" | cut -d" " -f1)
 while IFS=: read -r _ controller path; do
   controller=${controller#name=}
-  cgroups+=("/sys/fs/cgroup/${controller:-unified}${path%/}/weightsync-lab")
+  cgroups+=("/sys/fs/cgroup/${controller:-unified}${path%/}/$name")
 done </proc/self/cgroup
 
 remove_cgroups() {
