@@ -6,7 +6,7 @@ from weightsync.contract import GroupState, UpdateReport
 from weightsync.engines.base import HALF_LOADED
 from weightsync.errors import Problem
 from weightsync.operator.pods import Record
-from weightsync.operator.snapshot import Replica, Snapshot
+from weightsync.operator.snapshot import Replica, Snapshot, Strikes
 
 _LONGEST_BACKOFF_SECONDS = 120.0
 _REMEMBERED_REFUSALS = 4
@@ -20,7 +20,20 @@ def absorb(snapshot: Snapshot) -> Snapshot:
     replicas = [
         _absorb(snapshot, each, lost) if each.container else each for each in snapshot.replicas
     ]
-    return replace(snapshot, replicas=replicas)
+    return replace(snapshot, replicas=replicas, strikes=_strikes(snapshot))
+
+
+def _strikes(snapshot: Snapshot) -> Strikes:
+    strikes, chosen = snapshot.strikes, snapshot.source and snapshot.source.chosen
+    if chosen and chosen.stamp != strikes.stamp:
+        strikes = Strikes(chosen.stamp)
+    for report in (group.last for group in snapshot.groups if group.last):
+        outcomes, attempt = [*report.outcomes.values()], report.order.attempt
+        new = report.order.version.stamp == strikes.stamp and attempt not in strikes.attempts
+        if new and all(outcome.result == "Failed" for outcome in outcomes):
+            attempts = strikes.attempts | {attempt}
+            strikes = Strikes(strikes.stamp, attempts, snapshot.now, outcomes[0].problem)
+    return strikes
 
 
 def _absorb(snapshot: Snapshot, replica: Replica, lost: dict[str, int]) -> Replica:
@@ -30,7 +43,9 @@ def _absorb(snapshot: Snapshot, replica: Replica, lost: dict[str, int]) -> Repli
         if group.order.attempt > replica.notes.last_broken_group:
             replica = _after_forming(snapshot, replica, group)
     record = replica.record or Record(replica.key)
-    if lost.get(replica.pod.name, 0) > record.attempt:
+    # Leases name pods. A container that is still booting took no part in the update.
+    took_part = replica.record is not None or replica.probe.facts is not None
+    if took_part and lost.get(replica.pod.name, 0) > record.attempt:
         doubted = replace(record, attempt=lost[replica.pod.name], digest="", evidence=None)
         return _without_pulse(replace(replica, record=doubted))
     return _after_probe(replica)

@@ -37,7 +37,14 @@ def observe(
     session.probes.keep_only({replica.key for replica in replicas})
     groups = {group.order.attempt for group in job.state.groups} if job.state else None
     return Snapshot(
-        resource, time.time(), replicas, job, session.invitations(groups), problems, strays
+        resource,
+        time.time(),
+        replicas,
+        job,
+        session.invitations(groups),
+        problems,
+        strays,
+        session.strikes,
     )
 
 

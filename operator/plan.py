@@ -9,6 +9,10 @@ from weightsync.operator.pods import Marks, Pod, Record
 from weightsync.operator.resource import VersionRef
 from weightsync.operator.snapshot import Notes, Replica, Snapshot
 
+_STRIKES, _FIRST_REST_SECONDS, _LONGEST_REST_SECONDS = 3, 60.0, 1800.0
+# An engine that cannot reach a sender blocks for five minutes, and then serves again by itself.
+_DIALLING_SECONDS = 330.0
+
 
 @dataclass(frozen=True)
 class Delivery:
@@ -21,6 +25,7 @@ class Delivery:
 class Plan:
     target: VersionRef | None
     offered: VersionInfo | None  # the target, if the job holds it
+    withheld: Problem | None  # why the target is not being sent for now
     source: SourceOrder
     wants: Wants
     notes: dict[str, Notes]
@@ -36,8 +41,11 @@ def decide(snapshot: Snapshot) -> Plan:
     target = _target(snapshot)
     served = _last_served(snapshot)
     offered, fallback = _held(snapshot, target), _held(snapshot, served)
+    withheld = _withheld(snapshot, target, offered) if fallback and fallback != offered else None
+    first_choice = None if withheld else offered
     wants = {
-        each.key: _wanted(snapshot, each, target, offered, fallback) for each in snapshot.replicas
+        each.key: _wanted(snapshot, each, target, first_choice, fallback)
+        for each in snapshot.replicas
     }
     grouping = plan_groups(snapshot, wants)
     invite, deliver = [], []
@@ -54,7 +62,7 @@ def decide(snapshot: Snapshot) -> Plan:
     }
     warm |= {key for key, group in snapshot.group_of.items() if group.phase == "Updating"}
 
-    marks = [(pod, Marks(None, None)) for pod in snapshot.strays]
+    marks = [(pod, _stray_marks(snapshot, pod)) for pod in snapshot.strays]
     for replica in snapshot.replicas:
         gate, why = _gate(snapshot, replica, target, offered, served, warm=replica.key in warm)
         marks.append((replica.pod, Marks(replica.record, gate, why)))
@@ -63,6 +71,7 @@ def decide(snapshot: Snapshot) -> Plan:
     return Plan(
         target=target,
         offered=offered,
+        withheld=withheld,
         source=SourceOrder(spec.source.path, spec.pinned, keep),
         wants=wants,
         notes={each.key: _notes(snapshot, each, wants, warm) for each in snapshot.replicas},
@@ -74,7 +83,9 @@ def decide(snapshot: Snapshot) -> Plan:
         evict=[
             each
             for each in snapshot.replicas
-            if is_stuck(snapshot, each) and each.rollout.recovery == "Evict" and each.pod.controlled
+            if is_stuck(snapshot, each, for_good=True)
+            and each.rollout.recovery == "Evict"
+            and each.pod.controlled
         ],
     )
 
@@ -83,14 +94,41 @@ def refusal_of(replica: Replica, version: VersionInfo | None) -> Problem | None:
     return replica.notes.refusals.get(version.stamp) if version else None
 
 
-def is_stuck(snapshot: Snapshot, replica: Replica) -> bool:
-    """Whether an update or a group that went wrong has left the engine useless for good."""
+def is_stuck(snapshot: Snapshot, replica: Replica, *, for_good: bool = False) -> bool:
+    """Whether an update or a group that went wrong has left the engine unable to serve."""
     failed, problem = replica.record is not None and replica.record.failed, replica.notes.problem
     if failed and problem and problem.reason == "EngineNeedsRestart":
         return True
     since = replica.probe.silent_since
-    silent = since is not None and snapshot.now - since >= snapshot.resource.spec.patience
-    return silent and (failed or replica.notes.alone)
+    patience = _DIALLING_SECONDS if for_good and not failed else snapshot.resource.spec.patience
+    return (
+        (failed or replica.notes.alone) and since is not None and snapshot.now - since >= patience
+    )
+
+
+def _withheld(
+    snapshot: Snapshot, target: VersionRef | None, offered: VersionInfo | None
+) -> Problem | None:
+    """A target that keeps failing everywhere is rested, so that pods can serve the last one."""
+    strikes, count = snapshot.strikes, len(snapshot.strikes.attempts)
+    if not (offered and offered.stamp == strikes.stamp and strikes.problem and count >= _STRIKES):
+        return None
+    rest = min(_LONGEST_REST_SECONDS, _FIRST_REST_SECONDS * 2 ** min(count - _STRIKES, 10))
+    if snapshot.now >= strikes.last_at + rest or any(
+        each.serves(target) for each in snapshot.replicas
+    ):
+        return None
+    message = f"{offered.name} failed to load {count} times: {strikes.problem.message}"
+    return Problem(strikes.problem.reason, message)
+
+
+def _stray_marks(snapshot: Snapshot, pod: Pod) -> Marks:
+    """A pod that is in no rollout is let go, unless it left in an update that then failed."""
+    for key in (each.key for each in pod.containers.values() if each):
+        report = snapshot.group_of[key].last if key in snapshot.group_of else None
+        if report and report.outcomes[key].result == "Failed":
+            return Marks(Record(key, report.order.attempt, failed=True), False, "UpdateFailed")
+    return Marks(pod.record if pod.record and pod.record.failed else None, None)
 
 
 def _target(snapshot: Snapshot) -> VersionRef | None:

@@ -60,7 +60,7 @@ class Reconciler:
 
         # Outcomes reach the pods first: the job forgets them once it gets its next command.
         self._mark(snapshot, plan.marks)
-        session.notes = plan.notes
+        session.notes, session.strikes = plan.notes, snapshot.strikes
         orders = draw_up(snapshot, plan, session.keeper, self._ledger)
         if orders.problem:
             snapshot = replace(snapshot, problems=[*snapshot.problems, orders.problem])

@@ -11,7 +11,7 @@ from weightsync.operator.job_keeper import JobKeeper
 from weightsync.operator.kube import Kube
 from weightsync.operator.ports import PortLedger
 from weightsync.operator.probes import Probes
-from weightsync.operator.snapshot import Invitation, Notes
+from weightsync.operator.snapshot import Invitation, Notes, Strikes
 
 
 class Session:
@@ -22,6 +22,7 @@ class Session:
         self.keeper = JobKeeper(kube, ledger, wake)
         self.probes = Probes(wake)
         self.notes: dict[str, Notes] = {}
+        self.strikes = Strikes()
         self.warned: set[str] = set()  # containers whose warnings have been posted
         self._invitations: dict[int, Future[dict[str, Problem]] | None] = {}
 

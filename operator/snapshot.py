@@ -77,6 +77,16 @@ class Invitation:
 
 
 @dataclass(frozen=True)
+class Strikes:
+    """Failed updates to the newest version, which may pass every check and still not load."""
+
+    stamp: str = ""
+    attempts: frozenset[int] = frozenset()
+    last_at: float = 0.0
+    problem: Problem | None = None
+
+
+@dataclass(frozen=True)
 class Snapshot:
     resource: WeightSync
     now: float
@@ -85,6 +95,7 @@ class Snapshot:
     invitations: Mapping[int, Invitation] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)  # with finding or making rollout pods
     strays: list[Pod] = field(default_factory=list)  # opted in, but in no rollout
+    strikes: Strikes = Strikes()
 
     @property
     def time(self) -> datetime:
@@ -101,6 +112,12 @@ class Snapshot:
     @cached_property
     def group_of(self) -> dict[str, GroupState]:
         return {member.key: group for group in self.groups for member in group.order.members}
+
+    def is_updating(self, replica: Replica) -> bool:
+        if self.job.state is None and not self.job.lost:
+            leases = self.resource.status.groups
+            return any(lease.update and replica.pod.name in lease.pods for lease in leases)
+        return replica.key in self.group_of and self.group_of[replica.key].phase == "Updating"
 
     @property
     def source(self) -> SourceState | None:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from weightsync.contract import UpdateReport
 from weightsync.errors import Problem, some_of
-from weightsync.operator.plan import Plan, refusal_of
+from weightsync.operator.plan import Plan, is_stuck, refusal_of
 from weightsync.operator.resource import (
     Condition,
     GroupLease,
@@ -38,7 +38,7 @@ def next_status(
     snapshot: Snapshot, plan: Plan, attempt: int, job: JobLease | None, groups: list[GroupLease]
 ) -> Status:
     before, replicas = snapshot.resource.status, snapshot.replicas
-    updated = sum(replica.serves(plan.target) for replica in replicas)
+    updated = sum(_is_updated(snapshot, plan, replica) for replica in replicas)
     lagging = [entry for replica in replicas if (entry := _lagging(snapshot, plan, replica))]
     lagging.sort(key=lambda entry: (entry.reason in (None, "EngineStarting"), entry.pod))
     state, reason, message = _verdict(snapshot, plan, updated, lagging)
@@ -65,6 +65,13 @@ def next_status(
     )
 
 
+def _is_updated(snapshot: Snapshot, plan: Plan, replica: Replica) -> bool:
+    # After a rollback in mid-update, the record names the target while the engine loads another.
+    return replica.serves(plan.target) and not (
+        snapshot.is_updating(replica) or is_stuck(snapshot, replica)
+    )
+
+
 def _verdict(snapshot: Snapshot, plan: Plan, updated: int, lagging: list[Lagging]) -> _Verdict:
     resource, target, total = snapshot.resource, plan.target, len(snapshot.replicas)
     if snapshot.deleting:
@@ -87,6 +94,8 @@ def _verdict(snapshot: Snapshot, plan: Plan, updated: int, lagging: list[Lagging
     troubles: list[tuple[str, str, bool]] = [
         (problem.reason, problem.message, False) for problem in snapshot.problems
     ]
+    if plan.withheld:
+        troubles.append((plan.withheld.reason, plan.withheld.message, True))
     failures = {each.pod.name: each.notes.failures for each in snapshot.replicas}
     for entry in lagging:
         if entry.reason and entry.reason != "EngineStarting":
@@ -149,13 +158,13 @@ def _condition(snapshot: Snapshot, kind: str, holds: bool, reason: str, message:
 
 
 def _lagging(snapshot: Snapshot, plan: Plan, replica: Replica) -> Lagging | None:
-    behind = not replica.serves(plan.target) and (plan.target or replica.record)
+    behind = not _is_updated(snapshot, plan, replica) and (plan.target or replica.record)
     problem = replica.probe.problem or replica.notes.problem
     if not behind and not problem:
         return None
     group, refusal = snapshot.group_of.get(replica.key), refusal_of(replica, plan.offered)
     phase: Phase = "Waiting"
-    if (group and group.phase == "Updating") or any(replica in d.members for d in plan.deliver):
+    if snapshot.is_updating(replica) or any(replica in d.members for d in plan.deliver):
         phase = "Updating"
     elif replica.record and replica.record.failed:
         phase = "Failed"

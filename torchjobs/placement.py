@@ -6,13 +6,15 @@ that cannot be seen from outside; there, layers are only required to agree with 
 """
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from weightsync.engines.blueprint import Blueprint, Parameter
 from weightsync.errors import SyncError, some_of
 from weightsync.manifest import PLAIN_FLOATS, Manifest, TensorSpec
 from weightsync.packing import sending_order
+from weightsync.torchjobs.experts import expert_faults
 from weightsync.torchjobs.model_config import config_faults
 from weightsync.torchjobs.sharding import Recipe, recipe_for, shape_faults
 
@@ -50,7 +52,8 @@ def role_of(name: str) -> str:
 
 def place(blueprint: Blueprint, manifest: Manifest, previous: Manifest | None) -> Placement:
     """Raises SyncError naming the faults. `previous` is the version that this engine last took."""
-    tensors = {n: t for n, t in manifest.tensors.items() if not n.endswith("rotary_emb.inv_freq")}
+    unused = _unused(manifest.config)
+    tensors = {name: each for name, each in manifest.tensors.items() if not unused.search(name)}
     names = {parameter.name for parameter in blueprint.parameters}
     usual = all(_USUAL.fullmatch(name) or _MIXTURE.search(name) for name in names)
     faults = config_faults(blueprint, manifest, previous, usual=usual)
@@ -64,7 +67,11 @@ def place(blueprint: Blueprint, manifest: Manifest, previous: Manifest | None) -
     # A pipeline's last stage keeps its own copy of a tied embedding.
     if blueprint.pipelined and _HEAD not in tensors and manifest.config.get("tie_word_embeddings"):
         sources[_HEAD] = [_EMBEDDING]
-    faults += _name_faults(sources, tensors, usual=usual)
+    faults += _name_faults(sources, tensors, usual=usual) or expert_faults(tensors, gated=usual)
+    # How ranks share experts out cannot be seen from outside.
+    split = len(blueprint.parameters) > len(names) and any(
+        each.tp_rank or not blueprint.pipelined for each in blueprint.parameters
+    )
 
     expectations = []
     for parameter in blueprint.parameters:
@@ -76,12 +83,23 @@ def place(blueprint: Blueprint, manifest: Manifest, previous: Manifest | None) -
                 parameter, parts, exact=certain
             )
             faults += misfits
-            recipe = None if misfits else recipe_for(parameter, parts)
+            if not misfits and not (split and ".experts." in parameter.name):
+                recipe = recipe_for(parameter, parts)
         expectations.append(Expectation(parameter, recipe, certain))
     faults += _reshaped(tensors, previous)
     if faults:
         raise SyncError("VersionRefused", some_of([*dict.fromkeys(faults)], separator="; "))
     return Placement(sending_order(tensors.values()), expectations)
+
+
+def _unused(config: Mapping[str, Any]) -> re.Pattern[str]:
+    """Matches tensors that engines do not load: old RoPE caches, and layers for drafting tokens."""
+    patterns = [r"rotary_emb\.inv_freq$", r"^(model\.)?mtp(_layers)?\."]
+    text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+    layers, drafts = text.get("num_hidden_layers"), text.get("num_nextn_predict_layers")
+    if isinstance(layers, int) and isinstance(drafts, int):
+        patterns += [rf"model\.layers\.{layers + each}\." for each in range(min(drafts, 16))]
+    return re.compile("|".join(patterns))
 
 
 class _Finder:
@@ -131,7 +149,7 @@ def _name_faults(
         ]
     if not usual:
         # A name that matches nothing on either side is probably one that the engine translates.
-        roles, layers = {role_of(name) for name in found}, _layers(found)
+        roles = {role_of(name) for name in found}
         partial = {n for names in sources.values() if found & set(names) for n in names}
         missing = {
             name
@@ -140,34 +158,13 @@ def _name_faults(
             or name in partial
             or (not unknown and name.endswith((".weight", ".bias")))
         }
-        # Layers past the last belong to draft models, which engines skip.
-        unknown = {n for n in unknown if role_of(n) in roles and not _layers([n]) - layers}
-    missing |= _missing_experts(found)
+        unknown = {name for name in unknown if role_of(name) in roles}
     faults = []
     if missing:
         faults.append(f"the version lacks {some_of(sorted(missing))}")
     if unknown:
         faults.append(f"the engine has no place for {some_of(sorted(unknown))}")
     return faults
-
-
-def _layers(names: Iterable[str]) -> set[str]:
-    return {match[1] for name in names if (match := re.search(r"layers\.(\d+)\.", name))}
-
-
-def _missing_experts(names: set[str]) -> set[str]:
-    """Every block of experts must have every part of every expert that any block has."""
-    found = [m.groups() for n in names if (m := re.fullmatch(r"(.+\.experts\.)(\d+)(\..+)", n))]
-    missing: set[str] = set()
-    for role in {role_of(block) for block, _, _ in found}:
-        blocks, numbers, parts = map(
-            set, zip(*(f for f in found if role_of(f[0]) == role), strict=True)
-        )
-        count = max(map(int, numbers)) + 1
-        if count > len(found):
-            return {f"{min(blocks)}{len(found)}"}
-        missing |= {f"{b}{n}{p}" for b in blocks for n in range(count) for p in parts} - names
-    return missing
 
 
 def _dtype_faults(parameter: Parameter, parts: list[TensorSpec]) -> list[str]:

@@ -81,17 +81,25 @@ class Verifier:
     engine_dtype: str | None
     # By role. Having an entry also means that the role's checksums can be predicted.
     _dtypes: dict[str, str] = field(default_factory=dict)
+    _rearranged: set[str] = field(default_factory=set)  # roles that are not worth hashing again
+
+    def _checkable(self, expectations: list[Expectation]) -> list[Expectation]:
+        return [
+            e
+            for e in expectations
+            if e.recipe and role_of(e.parameter.name) not in self._rearranged
+        ]
 
     def prepare(self, expectations: list[Expectation], predictor: Predictor) -> None:
         """Does the hashing ahead, so that the engine is not kept paused for it."""
-        predictor.checksums([self._guess(e, predictor) for e in expectations if e.recipe])
+        predictor.checksums([self._guess(e, predictor) for e in self._checkable(expectations)])
 
     def verify(
         self, expectations: list[Expectation], predictor: Predictor, actual: Mapping[str, str]
     ) -> Evidence:
         """Raises SyncError if the engine provably holds other bytes than the version's."""
-        doubtful = [expectation for expectation in expectations if expectation.recipe]
-        doubtful = self._unmatched(doubtful, predictor, actual, None)
+        checkable = self._checkable(expectations)
+        doubtful = self._unmatched(checkable, predictor, actual, None)
         # An engine keeps a few parameters in another dtype than the rest, and does not say which.
         for dtype in PLAIN_FLOATS:
             firsts = {role_of(e.parameter.name): e for e in doubtful if self._is_new(e)}
@@ -107,7 +115,8 @@ class Verifier:
         if wrong:
             message = f"the engine holds other bytes than were sent for {some_of(sorted(wrong))}"
             raise SyncError("ChecksumMismatch", message)
-        predicted = len(actual) == len(expectations) and all(e.recipe for e in expectations)
+        self._rearranged |= {role_of(e.parameter.name) for e in doubtful}
+        predicted = len(actual) == len(expectations) == len(checkable)
         return "Checksummed" if predicted and not doubtful else "Labelled"
 
     def _is_new(self, expectation: Expectation) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from weightsync.engines.blueprint import Layer, Parameter
 from weightsync.manifest import TensorSpec
+from weightsync.torchjobs.experts import STACKS
 
 _Shape = tuple[int, ...]
 
@@ -106,8 +107,7 @@ def recipe_for(parameter: Parameter, parts: list[TensorSpec]) -> Recipe | None:
 
 def _experts_recipe(parameter: Parameter, parts: list[TensorSpec]) -> Recipe | None:
     """Right for unsplit experts, unless the engine's kernels rearrange them."""
-    wanted = {"w13_weight": r"gate_up_proj|gate_proj|up_proj|w[13]", "w2_weight": r"down_proj|w2"}
-    if not (pattern := wanted.get(parameter.name.rpartition(".")[2])):
+    if not (pattern := STACKS.get(parameter.name.rpartition(".")[2])):
         return None
     names = [part.name for part in parts if re.search(rf"\.({pattern})(\.weight)?$", part.name)]
     return Recipe(tuple(Cut(name) for name in names)) if names else None

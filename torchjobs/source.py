@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -22,6 +23,9 @@ SETTLE_SECONDS = 0.25
 # Every checkpoint is unfinished for a while. It is reported only once nothing more happens to it.
 REPORT_AFTER_SECONDS = 5.0
 
+# safetensors writes each file under a name that starts with .tmp.
+_WATCHED = re.compile(r"\.safetensors|^config\.json$|^\.tmp")
+
 _Listing = dict[str, tuple[int, int, int]]  # file name to inode, size and time of change
 
 
@@ -38,6 +42,7 @@ class _Sighting:
     since: float
     accepted: _Listing | None = None
     info: VersionInfo | None = None
+    whole: _Listing | None = None  # the last time that it looked like one whole save
 
 
 class FolderSource:
@@ -110,8 +115,10 @@ class FolderSource:
         if unchanged and sighting.info and sighting.info in self._held:
             return sighting.info
         checkpoint = candidate.open()
-        if sighting.accepted:
-            _require_no_old_shards(checkpoint, sighting.accepted, listing)
+        if sighting.whole:
+            still = self._clock() - sighting.since >= REPORT_AFTER_SECONDS
+            _require_one_save(checkpoint, sighting.whole, listing, still=still)
+        sighting.whole = listing
         version = seal(candidate.name, checkpoint)
         self._sleep(max(0.0, sighting.since + SETTLE_SECONDS - self._clock()))
         if _listing(candidate.path) != listing:
@@ -142,22 +149,29 @@ def _listing(path: Path) -> _Listing:
     listing = {}
     with suppress(OSError):  # opening the checkpoint says what is wrong
         for entry in [path] if path.is_file() else path.iterdir():
-            if ".safetensors" in entry.name or entry.name == hf.CONFIG or entry == path:
+            if _WATCHED.search(entry.name) or entry == path:
                 with suppress(FileNotFoundError):
                     stat = entry.stat()
                     listing[entry.name] = (stat.st_ino, stat.st_size, stat.st_mtime_ns)
     return listing
 
 
-def _require_no_old_shards(checkpoint: Checkpoint, before: _Listing, now: _Listing) -> None:
+def _require_one_save(
+    checkpoint: Checkpoint, before: _Listing, now: _Listing, *, still: bool
+) -> None:
     """Between two shards of a second save to one folder, every file is valid and the mix is not."""
     shards = sorted(file.path.name for file in checkpoint.files)
     old = [name for name in shards if now.get(name) == before.get(name)]
-    if not old or old == shards:
+    if old == shards or len(shards) == 1:
         return
     index = now.get(hf.INDEX, (0, 0, 0))
     newest = max(now[name][2] for name in shards if name in now)
-    if index == before.get(hf.INDEX) or index[2] < newest:
+    if index != before.get(hf.INDEX) and index[2] >= newest:
+        return  # trainers write the index last
+    if not old and not still:
+        # Either a copy in another order, or the middle of a save after one that we missed.
+        raise SyncError("CheckpointUnfinished", f"{checkpoint.folder} may still be being written")
+    if old:
         raise SyncError(
             "CheckpointUnfinished",
             f"{checkpoint.folder} is partly overwritten: {some_of(old)} did not change."

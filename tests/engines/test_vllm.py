@@ -55,12 +55,18 @@ def test_a_running_request_meets_the_fate_that_was_asked_for(vllm, models, in_fl
     assert generate(vllm) == greedy_tokens(models / "b", PROMPT, 12)
 
 
-def test_several_ranks_that_an_error_put_out_of_step_are_never_resumed(start_vllm, models):
-    with start_vllm(models / "boot", *lab.WEIGHT_TRANSFER, "--tensor-parallel-size=2") as url:
-        cut_short(url, models / "a")
+def test_qwen2_on_two_ranks_is_updated_until_an_error_puts_them_out_of_step(start_vllm, tmp_path):
+    """Qwen2 adds biases to split, and here a key head for each rank and tied embeddings."""
+    settings = {"family": "qwen2", "num_key_value_heads": 2, "tie_word_embeddings": True}
+    boot, newer = (save_llama(tmp_path / f"v{seed}", seed, **settings) for seed in range(2))
+    with start_vllm(boot, *lab.WEIGHT_TRANSFER, "--tensor-parallel-size=2") as url:
+        with pushing(url) as push:
+            assert push.update(version_of(newer)).outcomes[url].evidence == "Checksummed"
+        assert generate(url) == greedy_tokens(newer, PROMPT, 12)
+        cut_short(url, boot)
         for _ in range(3):
             with pushing(url) as push, pytest.raises(SyncError, match="must be restarted"):
-                push.update(version_of(models / "b"))
+                push.update(version_of(newer))
         assert Vllm(url).pulse().paused
 
 

@@ -12,6 +12,8 @@ from tests.models import K_PROJ, altered, raw, save_llama, tensors_in, version_o
 from weightsync.engines.blueprint import Blueprint, Layer, Parameter
 from weightsync.engines.vllm_model import read_blueprint
 from weightsync.errors import SyncError
+from weightsync.manifest import TensorSpec
+from weightsync.torchjobs.experts import expert_faults
 from weightsync.torchjobs.headroom import headroom
 from weightsync.torchjobs.placement import place
 from weightsync.torchjobs.readback import Predictor, Verifier
@@ -106,6 +108,42 @@ def test_plain_weights_are_refused_by_a_quantised_engine(models):
     ]
     with pytest.raises(SyncError, match="bfloat16, but the engine's layer is quantised"):
         place(Blueprint(tuple(quantised), None), version_of(models / "a").manifest, None)
+
+
+def test_a_layer_for_drafting_is_not_sent_but_any_other_extra_layer_is_refused(models, tmp_path):
+    def extend(tensors):
+        tensors[K_PROJ.replace(".1.", ".2.")] = tensors[K_PROJ]
+
+    drafting = altered(models / "a", tmp_path / "x", extend, num_nextn_predict_layers=1)
+    sent = place(LLAMA, version_of(drafting).manifest, None).tensors
+    assert {tensor.name for tensor in sent} == tensors_in(models / "a").keys()
+    with pytest.raises(SyncError, match="no place for model.layers.2."):
+        place(LLAMA, version_of(altered(models / "a", tmp_path / "y", extend)).manifest, None)
+
+
+@pytest.mark.parametrize(
+    ("dropped", "message"),
+    [
+        ("nothing", []),
+        (
+            ".3.",
+            [
+                f"the version lacks mlp.experts.3.{part}_proj.weight"
+                for part in ("down", "gate", "up")
+            ],
+        ),
+        ("down_proj", ["the version lacks mlp.experts.0.down_proj.weight"]),
+        ("1.up_proj", ["the version lacks mlp.experts.1.up_proj.weight"]),
+    ],
+)
+def test_every_part_of_every_expert_that_the_router_knows_is_needed(dropped, message):
+    names = [
+        f"mlp.experts.{n}.{part}_proj.weight" for n in range(4) for part in ("gate", "up", "down")
+    ]
+    tensors = {
+        n: TensorSpec(n, "float32", (4, 8)) for n in [*names, "mlp.gate.weight"] if dropped not in n
+    }
+    assert expert_faults(tensors, gated=True) == message
 
 
 def judge(blueprint, folder, checksums, verifier=None):

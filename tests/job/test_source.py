@@ -67,7 +67,17 @@ def test_a_second_save_is_not_taken_until_every_shard_is_new(watcher, models, tm
     assert "partly overwritten" in state.problem.message
     for shard in others:
         shard.rename(folder / shard.name)
+    (folder / INDEX).touch()
     assert watcher.scan().chosen.digest == version_of(save_llama(tmp_path / "again", seed=3)).digest
+
+
+def test_the_middle_of_a_save_after_one_that_was_missed_is_not_taken(watcher, models):
+    folder = copied(models / "a", watcher.path / "step-1")
+    watcher.scan()
+    first, *others = sorted(folder.glob("*.safetensors"))
+    for second, path in enumerate([*others, folder / INDEX, first]):
+        os.utime(path, (second, second))
+    assert watcher.scan().chosen is None
 
 
 def test_a_pin_picks_its_step_or_says_what_there_is(watcher, models):

@@ -23,7 +23,7 @@ from weightsync.engines.base import HALF_LOADED, Pulse
 from weightsync.errors import Problem
 from weightsync.operator.pods import Record
 from weightsync.operator.resource import GroupLease, Status
-from weightsync.operator.snapshot import JobView, Probe
+from weightsync.operator.snapshot import JobView, Probe, Strikes
 
 REFUSED = Problem("VersionRefused", "the version lacks k_proj")
 FAILED = Outcome("Failed", problem=Problem("ChecksumMismatch", "other bytes"))
@@ -152,3 +152,48 @@ def test_an_engine_that_needs_a_restart_is_evicted_only_if_it_cannot_serve(faile
     result = Pass(snapshot([replace(pod, record=record)], latest=B))
     assert (bool(result.plan.evict), result.gates["p"]) == (failed, not failed)
     assert result.verdict == ("Stalled", "EngineNeedsRestart")
+
+
+def test_a_version_that_keeps_failing_is_rested_while_pods_serve_the_last_one():
+    pod, strikes = replica("p", A), Strikes()
+    of = resource(status=Status(target=ref(B, 2), current=ref(A)))
+
+    def after(failed_attempt, now):
+        nonlocal pod, strikes
+        warm = [group([pod], last=report(B, failed_attempt, p=FAILED))]
+        result = Pass(snapshot([pod], warm, latest=B, of=of, strikes=strikes, now=now))
+        (pod,), strikes = result.snapshot.replicas, result.snapshot.strikes
+        return result
+
+    for attempt, expected in ((10, B), (11, B), (12, A)):
+        after(attempt, NOW)
+        result = after(attempt, NOW + 10)
+        assert result.delivered == {1: expected}
+    assert (result.verdict[0], result.message) == (
+        "Stalled",
+        "step-2 failed to load 3 times: other bytes",
+    )
+    assert after(12, NOW + 61).delivered == {1: B}
+
+
+@pytest.mark.parametrize(("silent_for", "evicted"), [(61, False), (400, True)])
+def test_an_engine_that_is_dialling_a_lost_sender_is_out_but_gets_time_to_come_back(
+    silent_for, evicted
+):
+    silent = Probe(FACTS, None, Problem("EngineUnresponsive", "no answer"), NOW - silent_for)
+    result = Pass(snapshot([replica("p", A, probe=silent, alone=True)]))
+    assert (result.gates, bool(result.plan.evict)) == ({"p": False}, evicted)
+    assert result.verdict == ("Reconciling", "EngineUnresponsive")
+
+
+def test_a_lost_update_is_not_blamed_on_the_pods_next_container():
+    status = Status(target=ref(B), groups=[GroupLease(id=1, port=1, pods=["p"], update=7)])
+    booting = replica("p", probe=Probe(None, None, Problem("EngineStarting", "refused"), NOW - 99))
+    result = Pass(snapshot([booting], of=resource(status=status), job=JobView(lost=True)))
+    assert (result.snapshot.replicas[0].record, result.plan.evict) == (None, [])
+
+
+def test_a_pod_that_left_its_rollout_in_an_update_that_failed_loses_its_gate():
+    pod = replica("p", A)
+    left = snapshot([], [group([pod], "Broken", last=report(B, p=FAILED))], strays=[pod.pod])
+    assert Pass(left).gates == {"p": False}

@@ -92,3 +92,9 @@ def test_lists_are_bounded_and_problems_come_first():
     warnings = [event.message for event in events_between(Status(), result.status) if event.warning]
     assert warnings == ["z: add the flag"]
     assert events_between(result.status, result.status) == []
+
+
+def test_a_rollback_in_mid_update_is_not_ready_until_that_update_has_been_undone():
+    pods = [replica("a", A)]
+    result = Pass(snapshot(pods, [group(pods, "Updating")], of=resource(version=A.name)))
+    assert (result.verdict, result.status.updated_replicas) == (("Reconciling", "Updating"), 0)
