@@ -1,6 +1,8 @@
 BIN := .venv/bin
 PYTHON := $(abspath $(BIN))/python
 ON_CLUSTER := hack/cluster/run.sh $(PYTHON)
+# In a PID namespace, no engine outlives the tests, however they end.
+CONTAINED := unshare --pid --fork --kill-child --mount-proc $(PYTHON)
 LAB := dev nccl vllm model cluster product
 
 .PHONY: demo test test-quick test-gpu lint generate bench clean
@@ -12,8 +14,8 @@ demo:
 
 test: lint
 	@hack/cluster/check.sh
-	hack/install.sh $(LAB)
-	$(PYTHON) -m pytest -m "not cluster"
+	hack/install.sh $(LAB) sglang
+	$(CONTAINED) -m pytest -m "not cluster"
 	$(ON_CLUSTER) -m pytest -m cluster
 
 # For daily work: no torch process, engine or cluster.

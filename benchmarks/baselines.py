@@ -49,7 +49,7 @@ class Baselines:
                 specs = [
                     TensorSpec(name, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
                 ]
-                self._exchange(lambda url, specs=specs: Vllm(url).receive(specs, 120), tensor)
+                self._exchange(lambda url, specs=specs: Vllm(url).receive(specs, [], 120), tensor)
             return time.monotonic() - started
 
     def _exchange(self, request: Callable[[str], object], data: torch.Tensor) -> None:

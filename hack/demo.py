@@ -54,6 +54,7 @@ def main() -> None:
     print("\n$ kubectl apply -k examples/demo")
     print(kubectl("apply", "-k", "examples/demo"))
     print("Starting two vLLM pods on the CPU. This takes a minute or two.")
+    print("The resource is not Ready yet, because the trainer has saved nothing.")
     table = Table()
     wait_until(lambda: table.show() or serving_pods(2), "the vLLM pods", 900)
     print(f"\nBefore: {QUESTION}")
@@ -78,6 +79,7 @@ def main() -> None:
     if after == before:
         sys.exit("\nerror: training did not change the answer, so this proves nothing")
     print("\nBoth pods answer as transformers does with the trainer's checkpoint.")
+    print("Removing the local cluster.")
 
 
 if __name__ == "__main__":

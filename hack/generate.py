@@ -21,6 +21,7 @@ COLUMNS = [
     ("Updated", "integer", ".status.updatedReplicas", 0),
     ("Replicas", "integer", ".status.replicas", 0),
     ("Reason", "string", f"{READY}.reason", 0),
+    ("Source", "string", '.status.conditions[?(@.type=="SourceReady")].reason', 0),
     ("Age", "date", ".metadata.creationTimestamp", 0),
     ("Message", "string", f"{READY}.message", 1),
 ]

@@ -3,6 +3,7 @@
 #   dev      .venv, with this project and its development tools
 #   nccl     the CPU stand-in for libnccl
 #   vllm     real vLLM, set up for the CPU
+#   sglang   two releases of real SGLang, set up for the CPU
 #   model    the demo's model
 #   cluster  Kubernetes, containerd and Helm
 #   product  the working tree, installed from a wheel and from a git URL (never skipped)
@@ -52,12 +53,26 @@ install_vllm() {
   "$UV" venv -q --allow-existing -p $PYTHON "$venv"
   grep '^torch==' "$HACK/constraints.txt" >"$scratch/overrides.txt"
   cp -r "$HACK/engines/vllm_cpu" "$scratch/"
-  "$UV" pip install -q -p "$venv" --compile-bytecode --excludes "$HACK/engines/gpu-only.txt" \
+  "$UV" pip install -q -p "$venv" --compile-bytecode --excludes "$HACK/engines/vllm-gpu-only.txt" \
     --overrides "$scratch/overrides.txt" --reinstall-package vllm-cpu-plugin \
     vllm==$VLLM "$scratch/vllm_cpu" pip # /server_info lists packages with pip
   # Tests feed the other packed layout to the unpacking code of the last release that had it.
   "$UV" pip install -q -p "$venv" --no-deps --target "$RUNTIME/vllm-older" vllm==$OLDER_VLLM
   rm -r "$scratch"
+}
+
+install_sglang() {
+  local release overrides
+  overrides=$(mktemp)
+  # SGLang imports torchvision, and this pair of releases works together.
+  printf 'torch==2.14.1\ntorchvision==0.29.1\n' >"$overrides"
+  for release in 1.0.1 0.5.23; do
+    "$UV" venv -q --allow-existing -p $PYTHON "$RUNTIME/sglang/$release"
+    env -u UV_CONSTRAINT "$UV" pip install -q -p "$RUNTIME/sglang/$release" --overrides "$overrides" \
+      --excludes "$HACK/engines/sglang-gpu-only.txt" sglang==$release
+    cp -r "$HACK/engines/sglang_cpu/sgl_kernel" "$RUNTIME/sglang/$release"/lib/*/site-packages/
+  done
+  rm "$overrides"
 }
 
 install_model() {
@@ -111,8 +126,10 @@ for part in "$@"; do
   case $part in
     dev) once dev "$REPO/.venv" "$REPO/pyproject.toml" "$HACK/constraints.txt" ;;
     nccl) once nccl "$RUNTIME/nccl" "$HACK/nccl/nccl.c" ;;
-    vllm) once vllm "$RUNTIME/vllm" "$HACK"/constraints.txt "$HACK"/engines/gpu-only.txt \
+    vllm) once vllm "$RUNTIME/vllm" "$HACK"/constraints.txt "$HACK"/engines/vllm-gpu-only.txt \
       "$HACK"/engines/vllm_cpu/pyproject.toml "$HACK"/engines/vllm_cpu/vllm_cpu/*.py ;;
+    sglang) once sglang "$RUNTIME/sglang" "$HACK"/engines/sglang-gpu-only.txt \
+      "$HACK"/engines/sglang_cpu/sgl_kernel/*.py ;;
     model) once model "$RUNTIME/models/smollm2" ;;
     cluster) once cluster "$LAB/cluster" "$HACK/cluster/conda.py" ;;
     product) install_product ;;

@@ -25,6 +25,7 @@ def cpu_environment(interface: str = "lo") -> dict[str, str]:
     return dict(line.split("=") for line in lines if not line.startswith("#")) | {
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": interface,
+        "SGLANG_HOST_IP": "127.0.0.1",
         "VLLM_HOST_IP": "127.0.0.1",
         "VLLM_NCCL_SO_PATH": library,
         "VLLM_SERVER_DEV_MODE": "1",
@@ -44,6 +45,18 @@ def vllm_command(model: Path, host: str, port: int, *flags: str) -> list[str]:
         *small.split(),
         *cpu.split(),
         *flags,
+    ]
+
+
+def sglang_flags(model: Path | str, host: str, port: int) -> list[str]:
+    small = "--max-total-tokens 4096 --context-length 2048 --max-running-requests 4 --sleep-on-idle"
+    cpu = "--device cpu --attention-backend torch_native --sampling-backend pytorch"
+    plain = "--disable-overlap-schedule --grammar-backend none --skip-server-warmup --dtype float32"
+    return [
+        f"--model-path={model}",
+        f"--host={host}",
+        f"--port={port}",
+        *f"{small} {cpu} {plain}".split(),
     ]
 
 

@@ -2,14 +2,13 @@
 
 from dataclasses import replace
 
-from weightsync.contract import GroupState, UpdateReport
+from weightsync.contract import MAX_REFUSED, GroupState, UpdateReport
 from weightsync.engines.base import HALF_LOADED
 from weightsync.errors import Problem
 from weightsync.operator.pods import Record
 from weightsync.operator.snapshot import Replica, Snapshot, Strikes
 
 _LONGEST_BACKOFF_SECONDS = 120.0
-_REMEMBERED_REFUSALS = 4
 _INTERRUPTED = Problem(
     "UpdateInterrupted", "an update was cut off, so its weights may be incomplete"
 )
@@ -81,7 +80,7 @@ def _after_update(replica: Replica, report: UpdateReport, now: float) -> Replica
         notes = replace(notes, failures=0, retry_at=0.0, problem=None, alone=False)
     if outcome.result == "Refused" and outcome.problem:
         recent = [*notes.refusals.items(), (order.version.stamp, outcome.problem)]
-        notes = replace(notes, refusals=dict(recent[-_REMEMBERED_REFUSALS:]))
+        notes = replace(notes, refusals=dict(recent[-MAX_REFUSED:]))
     replica = replace(replica, record=record, notes=notes)
     if outcome.problem and outcome.result != "Refused":
         return _set_back(replica, outcome.problem, now)

@@ -27,7 +27,11 @@ class Event:
 def events_between(before: Status, after: Status) -> list[Event]:
     events = []
     if (target := after.target) and target != before.target:
-        if before.target and natural_order(target.name) <= natural_order(before.target.name):
+        if before.target and target.name == before.target.name:
+            events.append(
+                Event("SteppedBack", f"{target.name} has other bytes now ({target.digest})")
+            )
+        elif before.target and natural_order(target.name) < natural_order(before.target.name):
             message = f"The target goes back from {before.target.name} to {target.name}"
             events.append(Event("SteppedBack", f"{message} ({target.digest})"))
         else:

@@ -31,8 +31,10 @@ def is_fit(replica: Replica, now: float) -> bool:
 
 def member_of(replica: Replica) -> Member:
     assert replica.container and replica.probe.facts
-    url = podhttp.base_url(replica.container.ip, replica.rollout.port)
-    return Member(replica.key, replica.pod.name, url, replica.probe.facts.world_size)
+    url = podhttp.base_url(replica.container.ip, replica.rollout.engine_port)
+    return Member(
+        replica.key, replica.pod.name, url, replica.probe.facts.world_size, replica.api_key
+    )
 
 
 def order_for(snapshot: Snapshot, members: list[Replica], attempt: int, port: int) -> GroupOrder:
@@ -47,6 +49,7 @@ def order_for(snapshot: Snapshot, members: list[Replica], attempt: int, port: in
         packing=facts.packing,
         bucket_bytes=units.bucket_bytes(rollout.transfer.bucket_size),
         join_seconds=snapshot.resource.spec.patience,
+        backend=rollout.transfer.backend,
     )
 
 
@@ -88,6 +91,7 @@ def _must_close(
         len({each.rollout.name for each in members}) > 1
         or len(members) > transfer.max_group_size
         or group.order.bucket_bytes != units.bucket_bytes(transfer.bucket_size)
+        or group.order.backend != transfer.backend
         or any(member_of(each) not in group.order.members for each in known)
         # A broadcast reaches every member, so those that need nothing would be paused for nothing.
         or (not any(map(_is_unheard, members)) and len({wants[each.key] for each in members}) > 1)

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any
 
 import urllib3
@@ -30,20 +29,25 @@ class ApiError(Exception):
         self.status = status
 
 
-def load_configuration(kubeconfig: Path | None) -> client.Configuration:
+def load_configuration(kubeconfig: str | None) -> client.Configuration:
     """Never falls back to ~/.kube/config: an operator must not start on a cluster by accident."""
     configuration = client.Configuration()
     try:
         if kubeconfig:
-            config.load_kube_config(str(kubeconfig), client_configuration=configuration)  # type: ignore[no-untyped-call]
+            config.load_kube_config(kubeconfig, client_configuration=configuration)  # type: ignore[no-untyped-call]
         else:
             config.load_incluster_config(configuration)  # type: ignore[no-untyped-call]
     except Exception as error:  # the loaders pass on whatever YAML and the file system raise
         where = (
             f"cannot use {kubeconfig}" if kubeconfig else "not in a cluster, and no --kubeconfig"
         )
-        detail = f": {error}" if isinstance(error, config.ConfigException) else ""
-        raise SyncError("InvalidArgument", where + detail) from error
+        # A parser's message may quote the file, which holds credentials.
+        cause = (
+            error
+            if isinstance(error, config.ConfigException)
+            else "it cannot be read as a kubeconfig"
+        )
+        raise SyncError("InvalidArgument", f"{where}: {cause}") from error
     configuration.connection_pool_maxsize = 64
     return configuration
 
@@ -59,14 +63,11 @@ class Kube:
         _call(self._custom.list_cluster_custom_object, GROUP, VERSION, PLURAL, limit=1)
 
     def get_resource(self, namespace: str, name: str) -> Json | None:
-        try:
-            return _call(
-                self._custom.get_namespaced_custom_object, GROUP, VERSION, namespace, PLURAL, name
-            )
-        except ApiError as error:
-            if error.status == 404:
-                return None
-            raise
+        method = self._custom.get_namespaced_custom_object
+        return _find(method, GROUP, VERSION, namespace, PLURAL, name)
+
+    def get_secret(self, namespace: str, name: str) -> Json | None:
+        return _find(self._core.read_namespaced_secret, name, namespace)
 
     def set_finalizers(self, metadata: Metadata, finalizers: list[str]) -> Json:
         body = {
@@ -142,14 +143,8 @@ class Kube:
     def apply_deployment(self, body: Json, *, exists: bool) -> None:
         """Unless it `exists`, this fails with 409 rather than take over someone else's."""
         namespace, name = body["metadata"]["namespace"], body["metadata"]["name"]
-        if not exists:
-            try:
-                _call(self._apps.read_namespaced_deployment, name, namespace)
-            except ApiError as error:
-                if error.status != 404:
-                    raise
-            else:
-                raise ApiError(409, "a Deployment of that name exists, and is not this resource's")
+        if not exists and _find(self._apps.read_namespaced_deployment, name, namespace):
+            raise ApiError(409, "a Deployment of that name exists, and is not this resource's")
         _call(
             self._apps.patch_namespaced_deployment,
             *(name, namespace, body),
@@ -198,6 +193,15 @@ def _converse(session: Any, stdin: bytes, timeout: float) -> tuple[str, str]:
     with suppress(ValueError, KeyError):
         errors = errors or json.loads(session.read_channel(3))["message"]
     return output, errors
+
+
+def _find(method: Callable[..., Any], *arguments: Any) -> Json | None:
+    try:
+        return _call(method, *arguments)
+    except ApiError as error:
+        if error.status == 404:
+            return None
+        raise
 
 
 def _call(method: Callable[..., Any], *arguments: Any, **options: Any) -> Json:

@@ -2,7 +2,6 @@
 
 import logging
 import os
-from pathlib import Path
 from typing import Any
 
 import kopf
@@ -23,7 +22,7 @@ _WORKERS = 16
 _STUCK_PASS_SECONDS = 600
 
 
-def run(kubeconfig: Path | None, metrics_port: int, health_port: int) -> None:
+def run(kubeconfig: str | None, metrics_port: int, health_port: int) -> None:
     configuration = load_configuration(kubeconfig)
     kube = Kube(configuration)
     try:

@@ -5,12 +5,13 @@ from dataclasses import replace
 
 from weightsync import podhttp
 from weightsync.engines import DRIVERS
-from weightsync.errors import Problem, some_of
+from weightsync.errors import Problem, SyncError, some_of
+from weightsync.operator.api_keys import api_key_of
 from weightsync.operator.kube import ApiError, Kube
 from weightsync.operator.pods import Container, Pod, read_pod, selects
 from weightsync.operator.resource import NAME_LABEL, Rollout, WeightSync, Workload
 from weightsync.operator.session import Session
-from weightsync.operator.snapshot import JobView, Notes, Replica, Snapshot
+from weightsync.operator.snapshot import JobView, Notes, Probe, Replica, Snapshot
 from weightsync.operator.workloads import role_of, selector_of
 
 
@@ -30,8 +31,16 @@ def observe(
     strays = staying
     for rollout in resource.spec.rollouts:
         selected = [pod for pod in strays if selects(selector_of(rollout), pod.labels)]
-        strays = [pod for pod in strays if not selects(selector_of(rollout), pod.labels)]
-        replicas += [_replica(session, resource, job, pod, rollout) for pod in selected]
+        members = {pod.uid: pod for pod in selected if rollout.container in (None, *pod.containers)}
+        strays = [pod for pod in strays if pod.uid not in members]
+        api_key = None
+        try:
+            api_key = api_key_of(kube, metadata, rollout)
+        except SyncError as error:  # engines that need the key then refuse every call
+            problems = [*problems, error.problem]
+        replicas += [
+            _replica(session, resource, job, pod, rollout, api_key) for pod in members.values()
+        ]
         if problem := _selection_problem(kube, resource, rollout, selected):
             problems = [*problems, problem]
     session.probes.keep_only({replica.key for replica in replicas})
@@ -59,25 +68,35 @@ def _observe_job(
     job = session.keeper.observe(resource, next(iter(candidates), None), running)
     if job.trainer:
         return job
-    idle = Problem("TrainerNotRunning", "no trainer pod is running")
+    idle = Problem(
+        "TrainerNotRunning", f"no trainer pod is running{selected[0].hindrance if selected else ''}"
+    )
     return replace(job, problem=_selection_problem(kube, resource, workload, selected) or idle)
 
 
 def _replica(
-    session: Session, resource: WeightSync, job: JobView, pod: Pod, rollout: Rollout
+    session: Session,
+    resource: WeightSync,
+    job: JobView,
+    pod: Pod,
+    rollout: Rollout,
+    api_key: str | None,
 ) -> Replica:
     container = pod.container(rollout.container)
     if container is None:
-        return Replica(pod, rollout, None, None)
+        idle = Problem("EngineStarting", f"its container is not running{pod.hindrance}")
+        return Replica(pod, rollout, None, None, Probe(problem=idle))
     record = pod.record if pod.record and pod.record.container == container.key else None
     notes = session.notes.get(container.key, Notes())
     busy, has_news = _activity(resource, job, container, notes)
     if busy or has_news:
         probe = session.probes.outdate(container.key)
     if not busy:
-        engine = DRIVERS[rollout.engine](podhttp.base_url(container.ip, rollout.port))
+        engine = DRIVERS[rollout.engine](
+            podhttp.base_url(container.ip, rollout.engine_port), api_key
+        )
         probe = session.probes.read(container.key, engine)
-    return Replica(pod, rollout, container, record, probe, notes)
+    return Replica(pod, rollout, container, record, probe, notes, api_key)
 
 
 def _activity(

@@ -41,6 +41,18 @@ def decide(snapshot: Snapshot) -> Plan:
     target = _target(snapshot)
     served = _last_served(snapshot)
     offered, fallback = _held(snapshot, target), _held(snapshot, served)
+    spec, current = snapshot.resource.spec, snapshot.resource.status.current
+    refused: set[str] = set()
+    if fallback is None and spec.pinned is None:  # then an earlier step is better than none
+        refused = {
+            stamp for each in snapshot.replicas if not each.certain for stamp in each.notes.refusals
+        }
+        fallback = snapshot.source.earlier if snapshot.source else None
+    keep = {each.digest: each.name for each in (current, served, target) if each}
+    source = SourceOrder(spec.source.path, spec.pinned, keep, sorted(refused))
+    out_of_steps = (
+        fallback is None and snapshot.source is not None and snapshot.source.order == source
+    )
     withheld = _withheld(snapshot, target, offered) if fallback and fallback != offered else None
     first_choice = None if withheld else offered
     wants = {
@@ -62,17 +74,22 @@ def decide(snapshot: Snapshot) -> Plan:
     }
     warm |= {key for key, group in snapshot.group_of.items() if group.phase == "Updating"}
 
-    marks = [(pod, _stray_marks(snapshot, pod)) for pod in snapshot.strays]
+    marks = [(pod, _stray_marks(snapshot, pod, target)) for pod in snapshot.strays]
     for replica in snapshot.replicas:
-        gate, why = _gate(snapshot, replica, target, offered, served, warm=replica.key in warm)
+        gate, why = _gate(snapshot, replica)
+        if why == "BootWeights" and served is None:
+            unfit = refusal_of(replica, offered) is not None
+            nothing_to_load = target is None or (unfit and out_of_steps)
+            imminent = unfit or (replica.key in warm and replica.notes.failures == 0)
+            gate, why = _first_gate(
+                snapshot, replica, nothing_to_load=nothing_to_load, imminent=imminent
+            )
         marks.append((replica.pod, Marks(replica.record, gate, why)))
-    spec, current = snapshot.resource.spec, snapshot.resource.status.current
-    keep = {each.digest: each.name for each in (current, served, target) if each}
     return Plan(
         target=target,
         offered=offered,
         withheld=withheld,
-        source=SourceOrder(spec.source.path, spec.pinned, keep),
+        source=source,
         wants=wants,
         notes={each.key: _notes(snapshot, each, wants, warm) for each in snapshot.replicas},
         marks=marks,
@@ -122,13 +139,18 @@ def _withheld(
     return Problem(strikes.problem.reason, message)
 
 
-def _stray_marks(snapshot: Snapshot, pod: Pod) -> Marks:
-    """A pod that is in no rollout is let go, unless it left in an update that then failed."""
-    for key in (each.key for each in pod.containers.values() if each):
+def _stray_marks(snapshot: Snapshot, pod: Pod, target: VersionRef | None) -> Marks:
+    """A pod that opts in but is in no rollout gets no updates. Its gate can still close."""
+    running = [each.key for each in pod.containers.values() if each]
+    for key in running:
         report = snapshot.group_of[key].last if key in snapshot.group_of else None
         if report and report.outcomes[key].result == "Failed":
             return Marks(Record(key, report.order.attempt, failed=True), False, "UpdateFailed")
-    return Marks(pod.record if pod.record and pod.record.failed else None, None)
+    if pod.record and pod.record.container in running:
+        return Marks(pod.record, None)
+    return Marks(
+        None, False if target and pod.gate and not snapshot.deleting else None, "BootWeights"
+    )
 
 
 def _target(snapshot: Snapshot) -> VersionRef | None:
@@ -169,15 +191,7 @@ def _wanted(
     return next((each for each in choices if each and not refusal_of(replica, each)), None)
 
 
-def _gate(
-    snapshot: Snapshot,
-    replica: Replica,
-    target: VersionRef | None,
-    offered: VersionInfo | None,
-    served: VersionRef | Record | None,
-    *,
-    warm: bool,
-) -> tuple[bool | None, str]:
+def _gate(snapshot: Snapshot, replica: Replica) -> tuple[bool | None, str]:
     if replica.container is None:
         return False, "NotRunning"
     if (replica.record and replica.record.failed) or is_stuck(snapshot, replica):
@@ -186,14 +200,19 @@ def _gate(
         return True, "Updated"
     if snapshot.deleting:
         return None, ""  # its record may have been cleaned up already
-    if served is None:
-        # No replica has ever taken a version, so boot weights are the newest that can be served.
-        if snapshot.looking and (target is None or replica.pod.gate):
-            return None, ""
-        if target is None or refusal_of(replica, offered):
-            return True, "NoVersionYet"
-        if replica.pod.gate and warm and replica.notes.failures == 0:
-            return None, ""  # it is paused at once, or else the version is refused
+    return False, "BootWeights"
+
+
+def _first_gate(
+    snapshot: Snapshot, replica: Replica, *, nothing_to_load: bool, imminent: bool
+) -> tuple[bool | None, str]:
+    """While no replica has ever taken a version, boot weights may be the newest that there are."""
+    # Whoever pins a version says that it exists, even if we cannot find it.
+    if nothing_to_load and not snapshot.looking and snapshot.resource.spec.pinned is None:
+        return True, "NoVersionYet"
+    # A pod that serves them goes on until its first update pauses it, or is refused.
+    if replica.pod.gate and (nothing_to_load or imminent or snapshot.looking):
+        return None, ""
     return False, "BootWeights"
 
 

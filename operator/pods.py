@@ -52,6 +52,7 @@ class Pod:
     gate: bool | None = None
     controlled: bool = True  # something would recreate it
     leaving: bool = False
+    hindrance: str = ""  # such as " (ImagePullBackOff)"
 
     def container(self, name: str | None) -> Container | None:
         return self.containers.get(name or next(iter(self.containers)))
@@ -94,6 +95,15 @@ def read_pod(body: Json) -> Pod:
     with suppress(KeyError, ValueError):
         record = contract.decode(Record, metadata["annotations"][RECORD_ANNOTATION])
     conditions = {each["type"]: each["status"] == "True" for each in status.get("conditions", [])}
+    reasons = [
+        each.get("state", {}).get("waiting", {}).get("reason")
+        for each in status.get("containerStatuses", [])
+    ]
+    reasons += [
+        each.get("reason")
+        for each in status.get("conditions", [])
+        if each["type"] == "PodScheduled"
+    ]
     return Pod(
         name=metadata["name"],
         uid=metadata["uid"],
@@ -104,6 +114,7 @@ def read_pod(body: Json) -> Pod:
         gate=conditions.get(READY_GATE),
         controlled=any(owner.get("controller") for owner in metadata.get("ownerReferences", [])),
         leaving="deletionTimestamp" in metadata or status.get("phase") in ("Succeeded", "Failed"),
+        hindrance=next((f" ({reason})" for reason in reasons if reason), ""),
     )
 
 

@@ -7,7 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
 from weightsync import units
-from weightsync.contract import Evidence, InFlight, Result
+from weightsync.contract import Backend, Evidence, InFlight, Result
+from weightsync.engines import DRIVERS
 
 GROUP, VERSION, KIND, PLURAL = "weightsync.dev", "v1alpha1", "WeightSync", "weightsyncs"
 NAME_LABEL = f"{GROUP}/name"
@@ -21,6 +22,10 @@ TRAINER_ROLE = "trainer"
 
 _DNS_LABEL = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?$"
 _LABEL_VALUE = r"^[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$"
+_ONE_WAY_TO_FIND_PODS = (
+    "has(self.podSelector) != has(self.deployment)",
+    "give either podSelector or deployment",
+)
 
 
 def _rules(*rules: tuple[str, str]) -> dict[str, Any]:
@@ -83,14 +88,7 @@ class OwnedDeployment(_Model):
 
 
 class Workload(_Model):
-    model_config = ConfigDict(
-        json_schema_extra=_rules(
-            (
-                "has(self.podSelector) != has(self.deployment)",
-                "give either podSelector or deployment",
-            )
-        )
-    )
+    model_config = ConfigDict(json_schema_extra=_rules(_ONE_WAY_TO_FIND_PODS))
     pod_selector: Selector | None = None
     """Adopts existing pods of any workload kind. They must opt in with the label
     weightsync.dev/name, set to this resource's name."""
@@ -112,8 +110,9 @@ class Source(_Model):
 class Transfer(_Model):
     mode: Literal["Broadcast"] = "Broadcast"
     """Broadcast: the trainer pod's job joins the engines' own process groups."""
-    backend: Literal["nccl"] = "nccl"
-    """The library that carries the broadcast."""
+    backend: Backend = "nccl"
+    """The library that carries the broadcast. With gloo, which only SGLang has, the trainer's pod
+    needs no GPU."""
     bucket_size: str = Field(
         units.DEFAULT_BUCKET,
         max_length=16,
@@ -139,17 +138,40 @@ class Strategy(_Model):
     to new requests until the update ends; with Keep, they wait."""
 
 
+class SecretKey(_Model):
+    name: str = Field(max_length=253, pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$")
+    """The Secret's name. It must opt in with the label weightsync.dev/name."""
+    key: str = Field(min_length=1, max_length=253)
+    """The key within it."""
+
+
 class Rollout(Workload):
+    model_config = ConfigDict(
+        json_schema_extra=_rules(
+            _ONE_WAY_TO_FIND_PODS,
+            (
+                "self.engine != 'vllm' || self.transfer.backend == 'nccl'",
+                "vLLM has only the nccl backend",
+            ),
+            (
+                "self.engine != 'sglang' || self.strategy.inFlight != 'Drain'",
+                "SGLang has no Drain mode",
+            ),
+        )
+    )
     name: str = Field(
         max_length=40,
         pattern=_DNS_LABEL,
         json_schema_extra=_rules((f"self != '{TRAINER_ROLE}'", "that name is the trainer's")),
     )
     """Unique within this resource. An owned Deployment is named RESOURCE-NAME."""
-    engine: Literal["vllm"]
+    engine: Literal["vllm", "sglang"]
     """The inference engine that the pods run."""
-    port: int = Field(8000, ge=1, le=65535)
-    """The engine's HTTP port."""
+    port: int | None = Field(None, ge=1, le=65535)
+    """The engine's HTTP port. The default is the engine's own: 8000 for vLLM, 30000 for SGLang."""
+    api_key_secret_ref: SecretKey | None = None
+    """The key for the engine's control routes. SGLang 1.0 needs one. An owned Deployment of SGLang
+    is started with it."""
     recovery: Literal["Evict", "Manual"] = "Evict"
     """What happens to a pod whose engine no longer answers after a failed update. Either way it
     takes no traffic."""
@@ -157,6 +179,10 @@ class Rollout(Workload):
     """How weights travel."""
     strategy: Strategy = Strategy()
     """How an update treats traffic."""
+
+    @property
+    def engine_port(self) -> int:
+        return self.port or DRIVERS[self.engine].default_port
 
 
 class PortRange(_Model):
@@ -181,7 +207,7 @@ class Spec(_Model):
     """Where versions come from."""
     version: str = Field(LATEST, max_length=63, pattern=_LABEL_VALUE)
     """latest follows the highest finished step. A checkpoint folder's name pins that version, and
-    can roll back to it."""
+    can roll back to it. Pods follow a pinned folder if it is saved again."""
     rollouts: list[Rollout] = Field(
         min_length=1, max_length=16, json_schema_extra=_keyed_by("name")
     )

@@ -44,6 +44,7 @@ class Replica:
     record: Record | None  # only if it is this container's
     probe: Probe = Probe()
     notes: Notes = Notes()
+    api_key: str | None = field(default=None, repr=False)
 
     @property
     def key(self) -> str:

@@ -28,8 +28,8 @@ _NEEDS_A_PERSON = {
     "VersionRefused",
     "VersionUnavailable",
 }
-# Pods are often applied a moment after the resource, and GitOps tools take Stalled for a failure.
-_NO_PODS, _NO_PODS_GRACE_SECONDS = {"NoPodsMatch", "PodsNotOptedIn"}, 30
+# These are often applied a moment after the resource, and GitOps tools take Stalled for a failure.
+_MAY_FOLLOW, _GRACE_SECONDS = {"NoPodsMatch", "PodsNotOptedIn", "SecretUnavailable"}, 30
 _STALLING_FAILURES = 3
 _Verdict = tuple[Literal["Ready", "Reconciling", "Stalled"], str, str]
 
@@ -67,9 +67,10 @@ def next_status(
 
 def _is_updated(snapshot: Snapshot, plan: Plan, replica: Replica) -> bool:
     # After a rollback in mid-update, the record names the target while the engine loads another.
-    return replica.serves(plan.target) and not (
-        snapshot.is_updating(replica) or is_stuck(snapshot, replica)
-    )
+    changing = snapshot.is_updating(replica)
+    since = replica.probe.silent_since
+    silent = since is not None and snapshot.now - since >= _GRACE_SECONDS
+    return replica.serves(plan.target) and not (changing or silent or is_stuck(snapshot, replica))
 
 
 def _verdict(snapshot: Snapshot, plan: Plan, updated: int, lagging: list[Lagging]) -> _Verdict:
@@ -86,7 +87,11 @@ def _verdict(snapshot: Snapshot, plan: Plan, updated: int, lagging: list[Lagging
         and ready.observed_generation == resource.metadata.generation
     )
     source_problem = _source_problem(snapshot)
-    settled = on_target and updated == total >= asked_for and (was_ready or not snapshot.looking)
+    # An edit that points at nothing must not pass for a success, whatever pods serve.
+    unproven = snapshot.looking or (
+        source_problem and source_problem.reason in ("CheckpointMissing", "InvalidSpec")
+    )
+    settled = on_target and updated == total >= asked_for and (was_ready or not unproven)
     if target and settled and not snapshot.problems:
         caveat = f"; but {source_problem.message}" if source_problem else ""
         return "Ready", "Synced", f"{updated} of {total} pods serve {target.name}{caveat}"
@@ -102,7 +107,7 @@ def _verdict(snapshot: Snapshot, plan: Plan, updated: int, lagging: list[Lagging
             pods = some_of([other.pod for other in lagging if other.message == entry.message])
             persistent = failures[entry.pod] >= _STALLING_FAILURES
             troubles.append((entry.reason, f"{pods}: {entry.message}", persistent))
-    if source_problem and not (on_target and plan.offered and snapshot.job.problem is None):
+    if source_problem and (unproven or snapshot.job.problem or not (on_target and plan.offered)):
         # What pods make of the old target matters less than that the one asked for is missing.
         place = len(troubles) if on_target else len(snapshot.problems)
         troubles.insert(place, (source_problem.reason, source_problem.message, False))
@@ -110,7 +115,7 @@ def _verdict(snapshot: Snapshot, plan: Plan, updated: int, lagging: list[Lagging
         message = f"{resource.spec.source.path} no longer holds {target.name}"
         troubles.append(("VersionUnavailable", message, False))
     age = snapshot.now - resource.metadata.creation_timestamp.timestamp()
-    stalling = _NEEDS_A_PERSON | (_NO_PODS if age >= _NO_PODS_GRACE_SECONDS else set())
+    stalling = _NEEDS_A_PERSON | (_MAY_FOLLOW if age >= _GRACE_SECONDS else set())
     for reason, message, persistent in troubles:
         if persistent or reason in stalling:
             return "Stalled", reason, message
@@ -119,10 +124,11 @@ def _verdict(snapshot: Snapshot, plan: Plan, updated: int, lagging: list[Lagging
     if not target or not on_target or snapshot.looking:
         message = f"looking for a finished checkpoint in {resource.spec.source.path}"
         return "Reconciling", "WaitingForVersion", message
+    cause = next((f"; {entry.pod}: {entry.message}" for entry in lagging if entry.message), "")
     return (
         "Reconciling",
         "Updating",
-        f"{updated} of {max(total, asked_for)} pods serve {target.name}",
+        f"{updated} of {max(total, asked_for)} pods serve {target.name}{cause}",
     )
 
 

@@ -132,6 +132,12 @@ def _equip(pod: Json, container: Json, rollout: Rollout) -> None:
     container["env"] += [
         {"name": k, "value": v} for k, v in driver.environment.items() if k not in given
     ]
-    health = {"httpGet": {"path": driver.health_path, "port": rollout.port}, "timeoutSeconds": 5}
+    if rollout.api_key_secret_ref and driver.api_key_variable not in (None, *given):
+        source = {"secretKeyRef": rollout.api_key_secret_ref.to_json()}
+        container["env"].append({"name": driver.api_key_variable, "valueFrom": source})
+    health = {
+        "httpGet": {"path": driver.health_path, "port": rollout.engine_port},
+        "timeoutSeconds": 5,
+    }
     container.setdefault("startupProbe", {**health, "periodSeconds": 2, "failureThreshold": 1800})
     container.setdefault("readinessProbe", {**health, "periodSeconds": 5})

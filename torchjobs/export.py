@@ -75,5 +75,9 @@ def _read(stored: StoredTensor) -> torch.Tensor:
 def _copy_companions(source: Path, target: Path) -> None:
     for pattern in _COMPANIONS:
         for path in source.glob(pattern):
-            if path.is_file() and path.name not in _TRAINING_STATE and ".index." not in path.name:
+            if (
+                not path.is_dir()
+                and path.name not in _TRAINING_STATE
+                and ".index." not in path.name
+            ):
                 shutil.copyfile(path, target / path.name)

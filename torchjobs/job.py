@@ -55,7 +55,7 @@ class Job:
                     or self._receivers[member.key].member != member
                 ):
                     self._receivers[member.key] = Receiver(
-                        member, DRIVERS[order.engine](member.url)
+                        member, DRIVERS[order.engine](member.url, member.api_key)
                     )
                 self._receivers.move_to_end(member.key)
             receivers = [self._receivers[member.key] for member in order.members]

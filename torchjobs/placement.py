@@ -15,6 +15,7 @@ from weightsync.errors import SyncError, some_of
 from weightsync.manifest import PLAIN_FLOATS, Manifest, TensorSpec
 from weightsync.packing import sending_order
 from weightsync.torchjobs.experts import expert_faults
+from weightsync.torchjobs.layer_sizes import sized
 from weightsync.torchjobs.model_config import config_faults
 from weightsync.torchjobs.sharding import Recipe, recipe_for, shape_faults
 
@@ -52,6 +53,8 @@ def role_of(name: str) -> str:
 
 def place(blueprint: Blueprint, manifest: Manifest, previous: Manifest | None) -> Placement:
     """Raises SyncError naming the faults. `previous` is the version that this engine last took."""
+    if not blueprint.sized:
+        blueprint = sized(blueprint, manifest.config)
     unused = _unused(manifest.config)
     tensors = {name: each for name, each in manifest.tensors.items() if not unused.search(name)}
     names = {parameter.name for parameter in blueprint.parameters}
@@ -75,7 +78,7 @@ def place(blueprint: Blueprint, manifest: Manifest, previous: Manifest | None) -
 
     expectations = []
     for parameter in blueprint.parameters:
-        certain = usual and bool(_USUAL.fullmatch(parameter.name))
+        certain = usual and blueprint.sized and bool(_USUAL.fullmatch(parameter.name))
         recipe = None
         if all(name in tensors for name in sources[parameter.name]):
             parts = [tensors[name] for name in sources[parameter.name]]

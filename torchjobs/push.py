@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from urllib.parse import urlsplit
 
-from weightsync.contract import GroupOrder, InFlight, Member, UpdateOrder, UpdateReport
+from weightsync.contract import Backend, GroupOrder, InFlight, Member, UpdateOrder, UpdateReport
 from weightsync.engines import DRIVERS
 from weightsync.engines.base import EngineFacts
 from weightsync.engines.invite import invite
@@ -31,21 +31,31 @@ class Push:
         bucket_bytes: int,
         timeout: float,
         address: str | None = None,
+        backend: Backend = "nccl",
+        api_key: str | None = None,
     ) -> None:
-        self.facts = {url: _facts(engine, url) for url in urls}
-        members = [Member(url, url, url, facts.world_size) for url, facts in self.facts.items()]
+        self.facts = {url: _facts(engine, url, api_key) for url in urls}
+        ends = {url: _ends_of(url) for url in urls}
+        if len({far for _, far in ends.values()}) < len(urls):  # it would wait for itself to join
+            raise SyncError("InvalidArgument", "two of the URLs lead to the same server")
+        members = [
+            Member(url, url, url, facts.world_size, api_key) for url, facts in self.facts.items()
+        ]
         packings = {facts.packing for facts in self.facts.values()}
         self._group = GroupOrder(
             attempt=1,
             engine=engine,
-            host=address or _address_towards(urls[0]),
+            host=address or ends[urls[0]][0],
             port=0,
             members=members,
             packing=packings.pop() if len(packings) == 1 else "per-tensor",
             bucket_bytes=bucket_bytes,
             join_seconds=min(_JOIN_SECONDS, timeout),
+            backend=backend,
         )
-        self._receivers = [Receiver(member, DRIVERS[engine](member.url)) for member in members]
+        self._receivers = [
+            Receiver(member, DRIVERS[engine](member.url, api_key)) for member in members
+        ]
         self._timeout = timeout
         self._sender: Sender | None = None
 
@@ -83,9 +93,9 @@ class Push:
         return sender
 
 
-def _facts(engine: str, url: str) -> EngineFacts:
+def _facts(engine: str, url: str, api_key: str | None) -> EngineFacts:
     try:
-        return DRIVERS[engine](url).facts()
+        return DRIVERS[engine](url, api_key).facts()
     except SyncError as error:
         raise _about(url, error.problem) from error
 
@@ -100,9 +110,9 @@ def _about(url: str, problem: Problem) -> SyncError:
     return SyncError(problem.reason, prefix + problem.message)
 
 
-def _address_towards(url: str) -> str:
-    """This machine's address on the route to an engine."""
+def _ends_of(url: str) -> tuple[str, tuple[str, int]]:
+    """This machine's address on the route to an engine, and the engine's address and port."""
     parts = urlsplit(url)
     port = parts.port or (443 if parts.scheme == "https" else 80)
     with socket.create_connection((parts.hostname, port), timeout=10) as connection:
-        return str(connection.getsockname()[0])
+        return connection.getsockname()[0], connection.getpeername()[:2]

@@ -10,11 +10,16 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from weightsync.contract import Evidence
+from weightsync.engines.blueprint import ChecksumKind
 from weightsync.errors import SyncError, some_of
 from weightsync.manifest import ITEM_SIZES, PLAIN_FLOATS
 from weightsync.store import BLOCK_BYTES, WORKERS, StoredTensor, Version
 from weightsync.torchjobs.placement import Expectation, role_of
 from weightsync.torchjobs.sharding import Cut, Recipe
+
+_DIGITS = {"sha256": 64, "sha256-prefix": 16}
+# By parameter: the hashes of the tensors that were sent for it, and each rank's checksum of it.
+_Pairs = dict[str, tuple[list[str], list[str | None]]]
 
 
 class Predictor:
@@ -27,6 +32,9 @@ class Predictor:
 
     def stored_dtype(self, recipe: Recipe) -> str:
         return self._version.manifest.tensors[recipe.cuts[0].tensor].dtype
+
+    def sources(self, recipe: Recipe) -> list[str]:
+        return [self._version.manifest.sha256[cut.tensor] for cut in recipe.cuts]
 
     def checksums(self, wanted: list[tuple[Recipe, str]]) -> list[str]:
         """The SHA-256 of each recipe's elements, once the engine has cast them to the dtype."""
@@ -74,16 +82,33 @@ def _cast(block: memoryview, source: str, target: str) -> memoryview:
     return cast.view(torch.uint8).numpy().data
 
 
+def _pairs(
+    expectations: list[Expectation], predictor: Predictor, actual: Mapping[str, str]
+) -> _Pairs:
+    """An opaque checksum must change if, and only if, the bytes that were sent did."""
+    pairs: _Pairs = {}
+    for each in expectations:
+        # Small changes to wider floats can vanish when the engine rounds them.
+        if each.certain and each.recipe and ITEM_SIZES[predictor.stored_dtype(each.recipe)] == 2:
+            _, held = pairs.setdefault(each.parameter.name, (predictor.sources(each.recipe), []))
+            held.append(actual.get(each.parameter.key))
+    return pairs
+
+
 @dataclass
 class Verifier:
     """Judges one engine, and remembers what each update reveals about it."""
 
     engine_dtype: str | None
+    kind: ChecksumKind = "sha256"
     # By role. Having an entry also means that the role's checksums can be predicted.
     _dtypes: dict[str, str] = field(default_factory=dict)
     _rearranged: set[str] = field(default_factory=set)  # roles that are not worth hashing again
+    _pairs: _Pairs = field(default_factory=dict)  # of the last update
 
     def _checkable(self, expectations: list[Expectation]) -> list[Expectation]:
+        if self.kind == "opaque":
+            return []
         return [
             e
             for e in expectations
@@ -112,9 +137,17 @@ class Verifier:
             if e.certain or not self._dtypes or not self._is_new(e)
         }
         wrong |= {e.parameter.name for e in expectations if e.parameter.key not in actual}
+        pairs = _pairs(expectations, predictor, actual) if self.kind == "opaque" else {}
+        wrong |= {
+            name
+            for name, (sent, held) in pairs.items()
+            if name in self._pairs
+            and (sent == self._pairs[name][0]) != (held == self._pairs[name][1])
+        }
         if wrong:
             message = f"the engine holds other bytes than were sent for {some_of(sorted(wrong))}"
             raise SyncError("ChecksumMismatch", message)
+        self._pairs = pairs
         self._rearranged |= {role_of(e.parameter.name) for e in doubtful}
         predicted = len(actual) == len(expectations) == len(checkable)
         return "Checksummed" if predicted and not doubtful else "Labelled"
@@ -144,7 +177,7 @@ class Verifier:
         for expectation, checksum in zip(
             guesses, predictor.checksums([*guesses.values()]), strict=True
         ):
-            if actual.get(expectation.parameter.key) == checksum:
+            if actual.get(expectation.parameter.key) == checksum[: _DIGITS[self.kind]]:
                 self._dtypes[role_of(expectation.parameter.name)] = guesses[expectation][1]
             else:
                 unmatched.append(expectation)

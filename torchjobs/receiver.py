@@ -41,7 +41,7 @@ class Receiver:
         self.proven = False
         if self._model is None:
             blueprint = self.engine.blueprint(remaining(deadline))
-            self._model = blueprint, Verifier(blueprint.dtype)
+            self._model = blueprint, Verifier(blueprint.dtype, blueprint.checksum_kind)
         blueprint, verifier = self._model
         placement = place(blueprint, version.manifest, self._loaded)
         verifier.prepare(placement.expectations, predictor)

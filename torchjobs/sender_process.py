@@ -9,7 +9,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from weightsync.contract import GroupOrder
+from weightsync.contract import Backend, GroupOrder
+from weightsync.engines import DRIVERS
 from weightsync.errors import Problem, SyncError
 
 if TYPE_CHECKING:
@@ -43,11 +44,16 @@ def _serve(parent: Connection) -> None:
     order: GroupOrder = parent.recv()
     listener = _listen(order.host, order.port)
 
+    driver = DRIVERS[order.engine]
+    for name, value in driver.sender_environment.items():  # torch reads some as it is imported
+        os.environ.setdefault(name, value)
+
     from weightsync.torchjobs.pipeline import Pipeline
+    from weightsync.torchjobs.wires.process_group import ProcessGroup
     from weightsync.torchjobs.wires.raw_nccl import RawNccl
 
-    device = _device()
-    wire = RawNccl(device)
+    device = _device(order.backend)
+    wire = RawNccl(device) if driver.wire == "raw_nccl" else ProcessGroup(device)
     parent.send(listener.getsockname()[1])
     wire.form(listener, order.world_size, order.join_seconds)
     pipeline = Pipeline(device, wire.broadcast)
@@ -70,9 +76,11 @@ def _listen(host: str, port: int) -> socket.socket:
         ) from error
 
 
-def _device() -> "torch.device":
+def _device(backend: Backend) -> "torch.device":
     import torch
 
+    if backend == "gloo":
+        return torch.device("cpu")
     device = torch.device(os.environ.get("WEIGHTSYNC_DEVICE", "cuda:0"))
     if device.type == "cuda":
         if not torch.cuda.is_available():

@@ -85,6 +85,8 @@ def recipe_for(parameter: Parameter, parts: list[TensorSpec]) -> Recipe | None:
         return None
     if ".experts." in parameter.name and parts[0].name != parameter.name:
         return _experts_recipe(parameter, parts)
+    if layer.kind == "other" and layer.tp_size > 1:
+        return None
     if layer.kind == "embedding":
         start = min(rank * layer.rows, layer.vocabulary)
         stop = min(start + layer.rows, layer.vocabulary)

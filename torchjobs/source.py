@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from weightsync.contract import SourceOrder, SourceState, VersionInfo
+from weightsync.contract import MAX_REFUSED, SourceOrder, SourceState, VersionInfo
 from weightsync.errors import Problem, SyncError, some_of
 from weightsync.store import Checkpoint, Version, seal
 from weightsync.torchjobs.layouts import hf
@@ -73,8 +73,22 @@ class FolderSource:
             if candidate.name in lost and not known_to_differ:
                 with suppress(SyncError):
                     self._take(candidate)
-        self._release(order, chosen, candidates)
-        return SourceState(order, chosen if chosen in self._held else None, [*self._held], problem)
+        earlier = None
+        if chosen and chosen.stamp in order.refused and len(order.refused) < MAX_REFUSED:
+            earlier = self._first_not_refused(order, candidates)
+        self._release(order, [chosen, earlier], candidates)
+        chosen, earlier = (each if each in self._held else None for each in (chosen, earlier))
+        return SourceState(order, chosen, [*self._held], problem, earlier)
+
+    def _first_not_refused(
+        self, order: SourceOrder, candidates: list[Candidate]
+    ) -> VersionInfo | None:
+        for candidate in candidates:
+            seen = self._sightings.get(candidate.path)
+            if not (seen and seen.info and seen.info.stamp in order.refused):
+                with suppress(SyncError):
+                    return self._take(candidate)
+        return None
 
     def _holds(self, digest: str) -> bool:
         return any(info.digest == digest for info in self._held)
@@ -129,15 +143,15 @@ class FolderSource:
         return sighting.info
 
     def _release(
-        self, order: SourceOrder, chosen: VersionInfo | None, candidates: list[Candidate]
+        self, order: SourceOrder, offered: list[VersionInfo | None], candidates: list[Candidate]
     ) -> None:
         """Lets go of files, so that deleting a checkpoint frees its space."""
-        # The one before `chosen` stays: the operator may have seen it and be about to ask.
+        # The last but one stays too: the operator may have seen it and be about to ask.
         recent = [*self._held][-2:]
         self._held = {
             info: version
             for info, version in self._held.items()
-            if (info == chosen or info in recent or info.digest in order.keep)
+            if (info in offered or info in recent or info.digest in order.keep)
             and all(file.intact() for file in version.checkpoint.files)
         }
         if candidates:

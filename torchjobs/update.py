@@ -10,7 +10,7 @@ from typing import TypeVar
 from weightsync.contract import Outcome, Result, UpdateOrder, UpdateReport
 from weightsync.errors import Problem, SyncError
 from weightsync.manifest import TensorSpec
-from weightsync.packing import pack
+from weightsync.packing import Bucket, pack
 from weightsync.store import Progress, Version, no_progress
 from weightsync.torchjobs.readback import Predictor
 from weightsync.torchjobs.receiver import Admission, Receiver, remaining
@@ -51,6 +51,7 @@ class Update:
         self._sender, self._receivers, self._progress = sender, receivers, progress
         self._started = time.monotonic()
         self._deadline = self._started + order.timeout
+        self._buckets: list[Bucket] = []
         self._bytes = self._total = 0
         self._transfer_seconds = 0.0
 
@@ -103,7 +104,9 @@ class Update:
         different = Problem("JoinFailed", "it runs another model than the rest of its group")
         if odd := {r: different for r, a in admissions.items() if a.placement.tensors != tensors}:
             return odd
-        buckets = pack(tensors, self._sender.order.packing, self._sender.order.bucket_bytes)
+        self._buckets = buckets = pack(
+            tensors, self._sender.order.packing, self._sender.order.bucket_bytes
+        )
         self._total = sum(bucket[-1].end for bucket in buckets)
         try:
             self._sender.load(self._version.checkpoint.tensors, buckets, self._deadline)
@@ -132,7 +135,7 @@ class Update:
 
         def receive(receiver: Receiver) -> None:
             try:
-                receiver.engine.receive(tensors, remaining(self._deadline))
+                receiver.engine.receive(tensors, self._buckets, remaining(self._deadline))
             except SyncError as error:
                 causes.append(_blame({receiver: error.problem}))
                 self._sender.kill()  # the others would wait for this engine for ever

@@ -34,12 +34,13 @@ PYTHON
 }
 
 mapfile -t cpu < <(grep -v '^#' "$HACK/engines/cpu.env")
-cpu+=("PATH=$RUNTIME/vllm/bin:/usr/bin" NCCL_SOCKET_IFNAME=eth0 GLOO_SOCKET_IFNAME=eth0
+cpu+=(NCCL_SOCKET_IFNAME=eth0 GLOO_SOCKET_IFNAME=eth0
   {VLLM_NCCL_SO_PATH,WEIGHTSYNC_NCCL_LIBRARY}="$RUNTIME/nccl/libnccl-cpu.so")
 
 image pause:lab "/busybox/sleep 2147483647"
-image vllm:lab "vllm serve" "${cpu[@]}"
-image trainer:lab python3 "${cpu[@]}"
-image double:lab "$RUNTIME/from-wheel/bin/python -m double" "${cpu[@]}" "PYTHONPATH=$RUNTIME"
+image vllm:lab "vllm serve" "${cpu[@]}" "PATH=$RUNTIME/vllm/bin:/usr/bin"
+image trainer:lab python3 "${cpu[@]}" "PATH=$RUNTIME/vllm/bin:/usr/bin"
+image sglang:lab "python3 -m sglang.launch_server" "${cpu[@]}" "PATH=$RUNTIME/sglang/1.0.1/bin:/usr/bin"
+image double:lab "$RUNTIME/from-wheel/bin/python -m double" "${cpu[@]}" "PYTHONPATH=$RUNTIME" PATH=/usr/bin
 image weightsync:wheel weightsync "PATH=$RUNTIME/operator/bin:/usr/bin"
 image weightsync:git weightsync "PATH=$RUNTIME/from-git/bin:/usr/bin"

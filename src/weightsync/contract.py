@@ -11,12 +11,14 @@ from weightsync.errors import Problem
 from weightsync.packing import Packing
 
 Evidence = Literal["Checksummed", "Labelled"]
+Backend = Literal["nccl", "gloo"]
 InFlight = Literal["Keep", "Drain", "Abort"]
 GroupPhase = Literal["Starting", "Listening", "Ready", "Updating", "Broken", "Closing"]
 # Refused and Untouched engines serve what they served before. A Failed one may be half loaded.
 Result = Literal["Updated", "Refused", "Untouched", "Failed"]
 
 OWNER_HEADER = "WeightSync-Owner"
+MAX_REFUSED = 4  # so a job looks at most three steps back
 MAX_MESSAGE_BYTES = 16 << 20
 
 _Message = TypeVar("_Message")
@@ -56,6 +58,7 @@ class SourceOrder:
     path: str
     pinned: str | None  # None follows the latest
     keep: dict[str, str]  # digest to name, for versions that pods may still need
+    refused: list[str] = field(default_factory=list)  # stamps, from pods that have no version
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,7 @@ class SourceState:
     chosen: VersionInfo | None  # the latest, or the pinned one
     held: list[VersionInfo]
     problem: Problem | None
+    earlier: VersionInfo | None = None  # the highest step not refused, if `chosen` is
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,7 @@ class Member:
     name: str
     url: str
     world_size: int
+    api_key: str | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
@@ -91,6 +96,7 @@ class GroupOrder:
     packing: Packing
     bucket_bytes: int
     join_seconds: float
+    backend: Backend = "nccl"
 
     @property
     def world_size(self) -> int:

@@ -33,6 +33,7 @@ Reason = Literal[
     "PodsNotOptedIn",
     "TrainerNotRunning",
     "DeploymentRejected",
+    "SecretUnavailable",
     "InvalidSpec",
     "InvalidArgument",
 ]

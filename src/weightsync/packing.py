@@ -3,13 +3,15 @@
 Both ends work the buckets out alone and nothing negotiates them, so these rules must be exact.
 """
 
+import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from weightsync.manifest import ITEM_SIZES, TensorSpec, natural_order
 
-Packing = Literal["aligned", "unpadded", "per-tensor"]
+Packing = Literal["aligned", "unpadded", "per-tensor", "flattened"]
 _ALIGNMENT = 16
 
 
@@ -47,6 +49,8 @@ def pack(tensors: Sequence[TensorSpec], packing: Packing, bucket_bytes: int) -> 
     filled = [tensor for tensor in tensors if tensor.nbytes]
     if packing == "aligned":
         buckets = _aligned(filled, bucket_bytes - bucket_bytes % _ALIGNMENT)
+    elif packing == "flattened":
+        buckets = _flattened(filled, bucket_bytes)
     else:
         buckets = _unpadded(filled, bucket_bytes if packing == "unpadded" else 0)
     return [bucket for bucket in buckets if bucket]
@@ -68,7 +72,7 @@ def _aligned(tensors: list[TensorSpec], capacity: int) -> Iterator[Bucket]:
     yield bucket
 
 
-def _unpadded(tensors: list[TensorSpec], threshold: int) -> Iterator[Bucket]:
+def _unpadded(tensors: list[TensorSpec], threshold: float) -> Iterator[Bucket]:
     """Whole tensors lie back to back, and the one that passes the threshold closes the bucket."""
     bucket: Bucket = []
     for tensor in tensors:
@@ -77,3 +81,21 @@ def _unpadded(tensors: list[TensorSpec], threshold: int) -> Iterator[Bucket]:
             yield bucket
             bucket = []
     yield bucket
+
+
+def _flattened(tensors: list[TensorSpec], capacity: int) -> Iterator[Bucket]:
+    """Each bucket is loaded by itself, so tensors that an engine may fuse or pair stay together."""
+    blocks = defaultdict(list)
+    for tensor in tensors:
+        blocks[tensor.name.rsplit(".", 2)[0]].append(tensor)  # such as layers.0.self_attn
+    chosen: list[list[TensorSpec]] = [[]]
+    filled = 0
+    for block in blocks.values():
+        size = sum(tensor.nbytes for tensor in block)
+        if filled and filled + size > capacity:
+            chosen.append([])
+            filled = 0
+        chosen[-1] += block
+        filled += size
+    for each in chosen:
+        yield from _unpadded(sending_order(each), math.inf)

@@ -123,12 +123,12 @@ class Fleet:
             self.namespace, self.pods("trainer")[0]["metadata"]["name"], marker, number
         )
 
-    def wait_for(self, kind, reason, text="", name="policy"):
+    def wait_for(self, kind, reason, text="", name="policy", seconds=90):
         def reached():
             found = condition(self.resource(name), kind)
             return found.get("reason") == reason and text in found["message"] and found
 
-        return wait_until(reached, f"{kind} to say {reason}: {text}", 90)
+        return wait_until(reached, f"{kind} to say {reason}: {text}", seconds)
 
     def wait_until_served(self, step, model, replicas=2, name="policy"):
         self.wait_for("Ready", "Synced", f"{replicas} of {replicas} pods serve {step}", name)

@@ -59,6 +59,16 @@ def test_a_first_version_that_is_refused(fleet, models, tmp_path):
     wait_until(lambda: is_ready(fleet.pods()[0]), "the pod to serve its boot weights")
 
 
+def test_a_refused_newest_step_gives_way_to_an_earlier_one(fleet, models, tmp_path):
+    fleet.save("step-1", "b")
+    fleet.save(
+        "step-2", altered(models / "a", tmp_path / "cut", lambda tensors: tensors.pop(K_PROJ))
+    )
+    fleet.apply(replicas=1)
+    wait_until(lambda: any(map(is_ready, fleet.pods())), "the pod")
+    fleet.assert_serving("step-1", "b")
+
+
 def test_a_missing_engine_flag(fleet):
     fleet.apply(rollout={"deployment": {"template": {"spec": fleet.double_spec("--no-transfer")}}})
     fleet.wait_for("Stalled", "EngineMisconfigured", "--weight-transfer-config")
@@ -87,7 +97,16 @@ def test_selectors_consent_and_cleaning_up_after_adopted_pods(fleet):
     assert gate_of(fleet.pod(engine)) is None
     fleet.kubectl("label", "pods", "--all", "weightsync.dev/name=policy")
     fleet.wait_until_served("step-1", "a", replicas=1)
-    assert len(fleet.signal("weightsync", 0)) == 2  # the job and one sender
+    fleet.apply(rollout={**selecting("engine"), "container": "typo"}, trainer=selecting("trainer"))
+    fleet.wait_for("Stalled", "InvalidSpec", "names container typo, but engine has main")
+    fleet.assert_serving("step-1", "a")
+    fleet.apply(rollout=selecting("engine"), trainer=selecting("trainer"))
+    fleet.wait_until_served("step-1", "a", replicas=1)
+    wait_until(lambda: len(fleet.signal("weightsync", 0)) == 2, "the job and one sender")
+    assert calls_to(fleet.pod(engine)).count("pause") == 1
+    wait_until(
+        lambda: calls_to(fleet.pod(engine)).count("init_weight_transfer_engine") == 2, "a group"
+    )
 
     fleet.kubectl("delete", "weightsync", "policy", "--timeout=60s")
     wait_until(lambda: not fleet.signal("weightsync", 0), "the job to end", 20)
@@ -95,7 +114,7 @@ def test_selectors_consent_and_cleaning_up_after_adopted_pods(fleet):
     assert is_ready(left)
     assert "weightsync.dev/version" not in left["metadata"]["labels"]
     assert "weightsync.dev/record" not in left["metadata"].get("annotations", {})
-    assert "shutdown_weight_transfer_engine" in calls_to(left)
+    assert calls_to(left).count("shutdown_weight_transfer_engine") == 2
 
 
 def test_a_trainer_with_no_torch_and_a_template_that_is_wrong(fleet):

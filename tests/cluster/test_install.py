@@ -55,6 +55,12 @@ def test_defaults_are_filled_in():
         ({"ports": {"from": 3000, "to": 2000}}, "from must be below to"),
         ({"timeout": "1s"}, "between 5s and 24h"),
         ({"version": "step 1"}, "spec.version"),
+        ({"rollouts": [{"name": "serve", "engine": "vllm"}]}, "either podSelector or deployment"),
+        ({"rollouts": [{**ROLLOUT, "transfer": {"backend": "gloo"}}]}, "only the nccl backend"),
+        (
+            {"rollouts": [{**ROLLOUT, "engine": "sglang", "strategy": {"inFlight": "Drain"}}]},
+            "no Drain",
+        ),
         ({"rollouts": [ROLLOUT, ROLLOUT]}, "Duplicate value"),
         ({"rollouts": [{**ROLLOUT, "name": "trainer"}]}, "the trainer's"),
         ({"rollouts": [{**ROLLOUT, "transfer": {"bucketSize": "1"}}]}, "between 1Ki and 16Gi"),
@@ -119,7 +125,7 @@ def test_values_reach_the_pod():
 
 
 @pytest.mark.parametrize(
-    "action", ["get secrets", "create pods", "delete pods", "delete weightsyncs", "list nodes"]
+    "action", ["list secrets", "create pods", "delete pods", "delete weightsyncs", "list nodes"]
 )
 def test_the_operator_lacks_rights_that_it_does_not_need(action):
     account = f"--as=system:serviceaccount:{OPERATOR_NAMESPACE}:weightsync"

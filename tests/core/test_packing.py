@@ -1,3 +1,4 @@
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -61,3 +62,22 @@ def test_layers_go_in_numeric_order():
     names = ["layers.10.w", "layers.2.w", "layers.1.w"]
     ordered = sending_order(TensorSpec(name, "float32", (4,)) for name in names)
     assert [tensor.name for tensor in ordered] == names[::-1]
+
+
+@given(tensor_lists, st.randoms(), sizes)
+def test_flattened_buckets_hold_whole_blocks_back_to_back_and_aligned(tensors, rng, size):
+    specs = {
+        spec.name: spec
+        for spec in (
+            replace(t, name=f"layers.{rng.randrange(4)}.mlp.{t.name}.weight") for t in tensors
+        )
+        if spec.nbytes
+    }
+    buckets = pack(sending_order(specs.values()), "flattened", size)
+    assert sorted(piece.tensor for bucket in buckets for piece in bucket) == sorted(specs)
+    blocks = [{piece.tensor.split(".")[1] for piece in bucket} for bucket in buckets]
+    assert sum(map(len, blocks)) == len(set().union(*blocks))
+    for bucket, held in zip(buckets, blocks, strict=True):
+        assert bucket[-1].end == sum(specs[piece.tensor].nbytes for piece in bucket)
+        assert bucket[-1].end <= size or len(held) == 1
+        assert all(piece.offset % ITEM_SIZES[specs[piece.tensor].dtype] == 0 for piece in bucket)

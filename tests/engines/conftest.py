@@ -3,7 +3,9 @@ import contextlib
 import pytest
 
 from hack import lab
+from tests.engines.subject import KEY
 from tests.models import free_port
+from weightsync.engines.sglang import Sglang
 
 
 @pytest.fixture(scope="session")
@@ -21,6 +23,33 @@ def start_vllm(tmp_path_factory):
             yield f"http://127.0.0.1:{port}"
 
     return start
+
+
+@pytest.fixture(scope="session")
+def start_sglang(tmp_path_factory):
+    @contextlib.contextmanager
+    def start(release, model, *flags, **extra):
+        port, log = free_port(), tmp_path_factory.mktemp("sglang") / "log"
+        command = [lab.RUNTIME / "sglang" / release / "bin/python", "-m", "sglang.launch_server"]
+        command += [*lab.sglang_flags(model, "127.0.0.1", port), "--skip-tokenizer-init", *flags]
+        environment = {**lab.cpu_environment(), **Sglang.environment, "SGLANG_ADMIN_API_KEY": KEY}
+        with lab.running(command, environment | extra, log) as process:
+            lab.wait_until_serving(f"http://127.0.0.1:{port}", process, log)
+            yield f"http://127.0.0.1:{port}"
+
+    return start
+
+
+@pytest.fixture(scope="session")
+def sglang(start_sglang, models):
+    with start_sglang("1.0.1", models / "boot") as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def older_sglang(start_sglang, models):
+    with start_sglang("0.5.23", models / "boot", f"--admin-api-key={KEY}") as url:
+        yield url
 
 
 @pytest.fixture(scope="session")

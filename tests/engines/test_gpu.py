@@ -1,22 +1,30 @@
-"""Real NCCL, pinned buffers and CUDA streams. The receivers are test doubles on the GPU."""
+"""Real NCCL, pinned buffers and CUDA streams. The receivers are stand-ins on the GPU."""
 
 import contextlib
 import hashlib
+import os
+import subprocess
 import sys
+import time
+from pathlib import Path
 
 import pytest
 import torch
 
 from hack import lab
 from tests.models import free_port, raw, tensors_in, version_of
+from weightsync.contract import GroupOrder, Member
+from weightsync.engines.sglang import Sglang
 from weightsync.engines.vllm import Vllm
+from weightsync.packing import pack, sending_order
 from weightsync.torchjobs.push import Push
+from weightsync.torchjobs.sender import Sender
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
 
-@pytest.mark.parametrize("bucket_bytes", [4096, 1 << 26])
-def test_a_then_b_then_a_over_nccl(models, tmp_path, monkeypatch, bucket_bytes):
+@pytest.fixture(autouse=True)
+def nccl_on_loopback(monkeypatch):
     # NCCL refuses two ranks on one GPU of one host, so each process claims a host of its own.
     for name, value in {
         "NCCL_SOCKET_IFNAME": "lo",
@@ -24,6 +32,12 @@ def test_a_then_b_then_a_over_nccl(models, tmp_path, monkeypatch, bucket_bytes):
         "NCCL_HOSTID": "sender",
     }.items():
         monkeypatch.setenv(name, value)
+
+
+@needs_gpu
+@pytest.mark.gpu
+@pytest.mark.parametrize("bucket_bytes", [4096, 1 << 26])
+def test_a_then_b_then_a_over_nccl(models, tmp_path, bucket_bytes):
     with contextlib.ExitStack() as stack:
         urls = []
         for index in range(2):
@@ -48,3 +62,42 @@ def test_a_then_b_then_a_over_nccl(models, tmp_path, monkeypatch, bucket_bytes):
             for url in urls:
                 assert report.outcomes[url].evidence == "Checksummed"
                 assert Vllm(url).checksums(30)["dp0:pp0:pcp0:tp0:lm_head.weight"] == head
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("backend", "device"),
+    [("gloo", "cpu"), pytest.param("nccl", "cuda:0", marks=[pytest.mark.gpu, needs_gpu])],
+)
+def test_the_process_group_wire(models, backend, device):
+    version, truth = version_of(models / "a"), tensors_in(models / "a")
+    buckets = pack(sending_order(version.manifest.tensors.values()), "flattened", 4096)
+    order = GroupOrder(
+        1, "sglang", "127.0.0.1", 0, [Member("", "", "", 1)], "flattened", 4096, 120, backend
+    )
+    script, deadline = Path(__file__).with_name("join_as_sglang.py"), time.monotonic() + 180
+    with contextlib.closing(Sender(order)) as sender:
+        arguments = [
+            sender.wait_until_listening(),
+            backend,
+            device,
+            *(each[-1].end for each in buckets),
+        ]
+        environment = {
+            **os.environ,
+            **Sglang.sender_environment,
+            "NCCL_HOSTID": "engine",
+            "GLOO_SOCKET_IFNAME": "lo",
+        }
+        receiver = subprocess.Popen(
+            [sys.executable, script, *map(str, arguments)],
+            env=environment,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        sender.wait_until_formed()
+        sender.load(version.checkpoint.tensors, buckets, deadline)
+        sender.send(deadline, lambda _: None)
+        received = receiver.communicate(timeout=60)[0].split()[-1]
+    sent = b"".join(raw(truth[piece.tensor]) for bucket in buckets for piece in bucket)
+    assert received == hashlib.sha256(sent).hexdigest()

@@ -2,19 +2,26 @@
 
 import json
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from hack import lab
-from tests.engines.test_conformance import PROMPT, cut_short, generate, pushing
+from tests.engines.subject import PROMPT, Subject
 from tests.job.test_refusals import RECORDED
 from tests.models import altered, greedy_tokens, save_llama, version_of
 from weightsync.engines.vllm import Vllm
 from weightsync.errors import SyncError
 
 pytestmark = [pytest.mark.engine, pytest.mark.usefixtures("on_cpu")]
+
+
+def generate(url):
+    return Subject("vllm", url).generate()
+
+
+def pushing(url, *others):
+    return Subject("vllm", url).pushing(*others)
 
 
 def test_one_group_spans_servers_of_different_sizes(vllm, vllm_tp2, models):
@@ -29,32 +36,6 @@ def test_the_recorded_description_is_still_what_vllm_says(vllm_tp2):
     assert {"checksums": [*Vllm(vllm_tp2).checksums(30)], "trees": trees} == RECORDED
 
 
-@pytest.mark.parametrize("in_flight", ["Keep", "Drain", "Abort"])
-def test_a_running_request_meets_the_fate_that_was_asked_for(vllm, models, in_flight):
-    def running():
-        metrics = lab.podhttp.call("GET", f"{vllm}/metrics", 10).body.decode().splitlines()
-        return any(
-            line.startswith("vllm:num_requests_running") and line.endswith(" 1.0")
-            for line in metrics
-        )
-
-    with pushing(vllm) as push, ThreadPoolExecutor() as pool:
-        push.update(version_of(models / "a"))
-        old, newer = generate(vllm, 1000), version_of(models / "b")
-        request = pool.submit(generate, vllm, 1000)
-        lab.wait_until(running, "the request to run")
-        push.update(newer, in_flight)
-        tokens = request.result()
-    if in_flight == "Keep":
-        assert len(tokens) == 1000
-        # Its context was computed anew, so it ends as the new weights alone would have it.
-        assert tokens[-5:] == greedy_tokens(models / "b", PROMPT + tokens[:-5], 5)
-    else:
-        assert tokens == old[: len(tokens)]
-        assert (len(tokens) == 1000) == (in_flight == "Drain")
-    assert generate(vllm) == greedy_tokens(models / "b", PROMPT, 12)
-
-
 def test_qwen2_on_two_ranks_is_updated_until_an_error_puts_them_out_of_step(start_vllm, tmp_path):
     """Qwen2 adds biases to split, and here a key head for each rank and tied embeddings."""
     settings = {"family": "qwen2", "num_key_value_heads": 2, "tie_word_embeddings": True}
@@ -63,7 +44,7 @@ def test_qwen2_on_two_ranks_is_updated_until_an_error_puts_them_out_of_step(star
         with pushing(url) as push:
             assert push.update(version_of(newer)).outcomes[url].evidence == "Checksummed"
         assert generate(url) == greedy_tokens(newer, PROMPT, 12)
-        cut_short(url, boot)
+        Subject("vllm", url).cut_short(boot)
         for _ in range(3):
             with pushing(url) as push, pytest.raises(SyncError, match="must be restarted"):
                 push.update(version_of(newer))

@@ -153,6 +153,10 @@ def test_a_file_of_full_size_that_is_still_open_for_writing_is_unfinished(models
 def test_leftovers_of_an_earlier_save_are_ignored(models, tmp_path):
     sharded = copied(models / "a", tmp_path / "sharded")
     (sharded / "model.safetensors").write_bytes((models / "b/model.safetensors").read_bytes())
+    os.utime(sharded / INDEX, (1, 1))
+    with pytest.raises(SyncError, match="shards and also a newer model.safetensors"):
+        version_of(sharded)
+    os.utime(sharded / "model.safetensors", (0, 0))
     (sharded / "model-00001-of-00099.safetensors").write_bytes(b"stale")
     single = copied(models / "b", tmp_path / "single")
     (single / INDEX).write_bytes((models / "a" / INDEX).read_bytes())

@@ -68,6 +68,10 @@ def test_export_overwrites_nothing(run, models, tmp_path):
         ("push MODEL http://me:hunter2@x --engine vllm", "must not hold a user name"),
         ("push MODEL CLOSED --engine vllm", "is not serving: Connection refused"),
         ("push MODEL CLOSED --engine vllm --bucket-size 1MB", "not a size such as"),
+        ("push MODEL CLOSED --engine vllm --address foo", "--address: 'foo' does not appear"),
+        ("push MODEL CLOSED --engine vllm --backend gloo", "vllm cannot use gloo"),
+        ("push MODEL CLOSED --engine sglang --in-flight drain", "sglang has no Drain mode"),
+        ("operator --kubeconfig /no/such", "cannot use /no/such: Invalid kube-config"),
         ("operator", "not in a cluster, and no --kubeconfig"),
     ],
 )

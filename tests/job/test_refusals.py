@@ -1,5 +1,6 @@
 """What is refused before any pause, judged against real vLLM's descriptions of its models."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
@@ -197,6 +198,20 @@ class TestAModelWithUnusualNames:
         cut = altered(folder, tmp_path / "cut", lambda tensors: tensors.pop(name))
         with pytest.raises(SyncError, match=f"lacks .*{name.removeprefix('transformer.')}"):
             place(blueprint, version_of(cut).manifest, None)
+
+
+@pytest.mark.parametrize(
+    ("second", "changes", "right"),
+    [("b", True, True), ("b", False, False), ("a", True, False), ("a", False, True)],
+)
+def test_an_opaque_checksum_must_change_exactly_when_the_bytes_do(models, second, changes, right):
+    verifier, keys = Verifier(None, "opaque"), [parameter.key for parameter in LLAMA.parameters]
+    assert judge(LLAMA, models / "a", dict.fromkeys(keys, "1"), verifier) == "Labelled"
+    with contextlib.nullcontext() if right else pytest.raises(SyncError, match="other bytes"):
+        assert (
+            judge(LLAMA, models / second, dict.fromkeys(keys, "2" if changes else "1"), verifier)
+            == "Labelled"
+        )
 
 
 def test_an_engine_that_does_not_tell_its_dtypes_is_still_checksummed(models):

@@ -16,8 +16,8 @@ class Watcher:
         self.path, self.now, self.while_settling = path, 0.0, lambda: None
         self.source = FolderSource(lambda: self.now, lambda _: self.while_settling())
 
-    def scan(self, pinned=None, keep=None):
-        return self.source.scan(SourceOrder(str(self.path), pinned, keep or {}))
+    def scan(self, pinned=None, keep=None, refused=()):
+        return self.source.scan(SourceOrder(str(self.path), pinned, keep or {}, [*refused]))
 
     def scan_later(self, **order):
         self.scan(**order)
@@ -78,6 +78,17 @@ def test_the_middle_of_a_save_after_one_that_was_missed_is_not_taken(watcher, mo
     for second, path in enumerate([*others, folder / INDEX, first]):
         os.utime(path, (second, second))
     assert watcher.scan().chosen is None
+
+
+def test_it_offers_the_highest_step_that_pods_have_not_refused(watcher, models):
+    for step in (1, 2, 3):
+        copied(models / "b", watcher.path / f"step-{step}")
+    refused = [watcher.scan().chosen.stamp]
+    for expected in ("step-2", "step-1"):
+        state = watcher.scan(refused=refused)
+        assert (state.chosen.name, state.earlier.name) == ("step-3", expected)
+        refused.append(state.earlier.stamp)
+    assert watcher.scan(refused=refused).earlier is None
 
 
 def test_a_pin_picks_its_step_or_says_what_there_is(watcher, models):

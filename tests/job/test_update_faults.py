@@ -237,6 +237,12 @@ def test_a_sender_that_cannot_start_asks_no_engine_to_join(
     assert "init_weight_transfer_engine" not in engine.calls
 
 
+def test_one_server_under_two_names_is_refused(start_double):
+    url = start_double().url
+    with pytest.raises(SyncError, match="the same server"):
+        Push([url, url.replace("127.0.0.1", "localhost")], "vllm", 4096, 30)
+
+
 def test_no_sender_starts_without_the_memory_for_it(group, start_double, models, monkeypatch):
     monkeypatch.setattr(headroom, "headroom", lambda: 100 << 20)
     with pytest.raises(SyncError, match="memory limit leaves 100 MiB"):

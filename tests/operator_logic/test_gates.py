@@ -34,7 +34,7 @@ def test_before_any_version_pods_serve_their_boot_weights():
 
 
 def test_the_gate_waits_for_the_first_look_at_the_folder():
-    assert Pass(snapshot([replica("p")], job=JobView(TRAINER))).gates == {"p": None}
+    assert Pass(snapshot([replica("p")], job=JobView(TRAINER))).gates == {"p": False}
 
 
 def test_once_a_version_exists_only_updated_containers_take_traffic():
@@ -50,14 +50,39 @@ def test_the_first_version_closes_the_gate_unless_the_pod_is_about_to_be_paused(
     assert Pass(snapshot([warm, cold], [group([warm])])).gates == {"warm": None, "cold": False}
 
 
-def test_a_first_version_that_is_refused_leaves_pods_serving():
+def test_a_first_version_that_is_refused_leaves_pods_serving_only_if_there_is_no_other():
     pod = replica("p", gate=False)
-    result = Pass(
-        snapshot([pod], [group([pod], last=report(A, p=Outcome("Refused", problem=REFUSED)))])
+    observed = snapshot(
+        [pod], [group([pod], last=report(B, p=Outcome("Refused", problem=REFUSED)))], latest=B
     )
-    assert (result.gates, result.delivered) == ({"p": True}, {})
-    assert result.verdict == ("Stalled", "VersionRefused")
-    assert result.message == "p: step-1: the version lacks k_proj"
+    asked = Pass(observed)
+    assert (asked.gates, asked.plan.source.refused) == ({"p": False}, [B.stamp])
+
+    def answered(earlier):
+        source = replace(observed.source, order=asked.plan.source, earlier=earlier)
+        return Pass(
+            replace(observed, job=JobView(TRAINER, replace(observed.job.state, source=source)))
+        )
+
+    assert (answered(A).gates, answered(A).delivered) == ({"p": False}, {1: A})
+    assert (answered(None).gates, answered(None).delivered) == ({"p": True}, {})
+    assert answered(None).verdict == ("Stalled", "VersionRefused")
+    assert answered(None).message == "p: step-2: the version lacks k_proj"
+
+
+def test_a_pin_that_cannot_be_found_opens_no_gate_and_closes_none():
+    pods = [replica("new"), replica("serving", gate=True)]
+    result = Pass(snapshot(pods, of=resource(version="step-01"), latest=None))
+    assert result.gates == {"new": False, "serving": None}
+
+
+def test_a_pod_that_no_rollout_selects_serves_until_it_restarts():
+    kept, restarted = (
+        replica("kept", A).pod,
+        replace(replica("restarted", A).pod, record=Record("gone")),
+    )
+    result = Pass(snapshot([], strays=[kept, restarted]))
+    assert (result.gates, result.labels["kept"]) == ({"kept": None, "restarted": False}, "step-1")
 
 
 def test_the_gate_stays_open_through_an_update():

@@ -45,6 +45,17 @@ def test_a_changed_spec_is_not_ready_until_the_job_has_looked():
         update={"metadata": edited.metadata.model_copy(update={"generation": 2})}
     )
     assert Pass(snapshot(pods, of=edited)).verdict == ("Reconciling", "WaitingForVersion")
+    edited = edited.model_copy(update={"spec": resource().spec})
+    missing = snapshot(pods, of=edited, latest=None, problem=Problem("CheckpointMissing", "no"))
+    assert Pass(missing).verdict == ("Reconciling", "CheckpointMissing")
+
+
+def test_what_holds_a_pod_up_is_in_the_message():
+    unheard = Probe(problem=Problem("EngineStarting", "refused"), silent_since=NOW - 30)
+    assert (
+        Pass(snapshot([replica("a", A, probe=unheard)])).message
+        == "0 of 1 pods serve step-1; a: refused"
+    )
 
 
 def test_a_pin_that_does_not_exist_stalls_and_pods_keep_serving():

@@ -14,7 +14,9 @@ SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 CONFIG = "config.json"
 SHARDS = "model*-of-*.safetensors"
+_ONE_COPY_SECONDS = 2  # copying a folder gives its files times in any order
 _OTHER_FORMATS = {
+    "actor/model_world_size_*.pt": "verl's rank files and no hf_model",
     "adapter_model.*": "a LoRA adapter",
     "pytorch_model*.bin": "pickled weights",
     "*.distcp": "a torch distributed checkpoint",
@@ -24,6 +26,8 @@ _OTHER_FORMATS = {
 
 def open_checkpoint(path: Path) -> Checkpoint:
     """`path` is a checkpoint's folder, or a lone safetensors file."""
+    if path.match(SHARDS):
+        raise SyncError("CheckpointInvalid", f"{path} is only one shard: name its folder")
     try:
         folder = path.parent if path.is_file() else path
         stored = read_tensors(path) if path.is_file() else _read_folder(path)
@@ -44,6 +48,7 @@ def _read_folder(folder: Path) -> dict[str, StoredTensor]:
         file_of = _read_index(folder / INDEX)
         # Saving one file over a sharded checkpoint removes the shards but leaves their index.
         if not single.exists() or any((folder / name).exists() for name in file_of.values()):
+            _require_no_newer_single(folder, file_of)
             return _read_shards(folder, file_of)
     if single.exists() or single.is_symlink():
         return read_tensors(single)
@@ -54,6 +59,15 @@ def _read_folder(folder: Path) -> dict[str, StoredTensor]:
             message = f"{folder} holds {description}; only whole models in safetensors are read"
             raise SyncError("CheckpointInvalid", message)
     raise SyncError("CheckpointUnfinished", f"{folder} has no {SINGLE} and no {INDEX}")
+
+
+def _require_no_newer_single(folder: Path, file_of: dict[str, str]) -> None:
+    """An older one is left over from an earlier save. Of a newer one, libraries disagree."""
+    if (folder / SINGLE).exists() and SINGLE not in file_of.values():
+        lead = (folder / SINGLE).stat().st_mtime - (folder / INDEX).stat().st_mtime
+        if lead > _ONE_COPY_SECONDS:
+            message = f"{folder} has shards and also a newer {SINGLE}: delete the one that is stale"
+            raise SyncError("CheckpointInvalid", message)
 
 
 def _read_index(path: Path) -> dict[str, str]:

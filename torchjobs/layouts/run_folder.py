@@ -77,6 +77,8 @@ def _steps(folder: Path) -> list[Candidate]:
         for entry in folder.iterdir()
         if (match := _STEP.fullmatch(entry.name)) and entry.is_dir()
     ]
+    if len(numbered) > len({number for number, _ in numbered}):  # as step-7 and checkpoint-7
+        numbered.sort(key=lambda each: _saved_at(each[1]) or 0, reverse=True)
     last_finished = None
     with contextlib.suppress(FileNotFoundError):
         text = (folder / _LAST_FINISHED).read_text(encoding="utf-8-sig", errors="replace").strip()
@@ -92,7 +94,7 @@ def _steps(folder: Path) -> list[Candidate]:
             if last_finished is not None and number > last_finished
             else None,
         )
-        for number, entry in sorted(numbered, reverse=True)
+        for number, entry in sorted(numbered, key=lambda each: each[0], reverse=True)
     ]
 
 

@@ -2,12 +2,11 @@
 
 import pickle
 import socket
-from datetime import timedelta
 
 import torch
 
-from weightsync.errors import SyncError
 from weightsync.torchjobs.wires.libnccl import Nccl
+from weightsync.torchjobs.wires.store import host_store
 
 _ID_KEY = "broadcast_from/0/0"
 
@@ -34,23 +33,10 @@ class RawNccl:
         self._unique_id = self._nccl.unique_id()
 
     def form(self, listener: socket.socket, world_size: int, timeout: float) -> None:
-        host, port = listener.getsockname()[:2]
         # The id is given out only once every rank has reached the store. If one never comes, the
         # others wait there, where our exit frees them, and not inside NCCL, where nothing does.
-        try:
-            self._store = torch.distributed.TCPStore(  # type: ignore[attr-defined]
-                host,
-                port,
-                world_size,
-                is_master=True,
-                timeout=timedelta(seconds=timeout),
-                master_listen_fd=listener.detach(),
-                use_libuv=False,
-            )
-        except RuntimeError as error:
-            message = f"not every engine reached {host} port {port}: {error}"
-            raise SyncError("JoinFailed", message) from error
-        self._store.set(_ID_KEY, pickled_id(self._unique_id))  # type: ignore[arg-type]
+        self._store = host_store(listener, world_size, timeout)
+        self._store.set(_ID_KEY, pickled_id(self._unique_id))
         self._nccl.join(self._unique_id, 0, world_size)
         # vLLM warms every new communicator up, and would wait for us for ever.
         one = torch.zeros(1, dtype=torch.float32, device=self._device)

@@ -73,6 +73,8 @@ def export(
 ) -> None:
     """Write a checkpoint as a Hugging Face safetensors folder, with its config and tokenizer."""
     name, checkpoint = newest_checkpoint(path)
+    if not checkpoint.config:
+        console.warn(f"{checkpoint.folder} has no config.json, so the export has none either")
     from weightsync.torchjobs import export as exporter  # it imports torch, which is slow
 
     with console.progress_bar(f"Writing {name}") as progress:

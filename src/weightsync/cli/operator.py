@@ -1,7 +1,6 @@
 """The `operator` command."""
 
 import logging
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -9,11 +8,9 @@ import typer
 
 def operator(
     kubeconfig: Annotated[
-        Path | None,
+        str | None,
         typer.Option(
             envvar="KUBECONFIG",
-            exists=True,
-            dir_okay=False,
             help="For running outside a cluster. Pod addresses must be reachable from here.",
         ),
     ] = None,
@@ -24,6 +21,7 @@ def operator(
     """Run the operator."""
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("weightsync").setLevel(logging.DEBUG if verbose else logging.INFO)
+    logging.getLogger("urllib3").setLevel(logging.ERROR)  # its retries end in an error of ours
     from weightsync.operator.main import run  # the Kubernetes libraries are slow to import
 
     run(kubeconfig, metrics_port, health_port)

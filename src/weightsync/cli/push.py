@@ -1,5 +1,7 @@
 """The `push` command."""
 
+import ipaddress
+import os
 from collections.abc import Callable
 from contextlib import closing
 from typing import Annotated, Literal, TypeVar
@@ -11,7 +13,9 @@ from rich.filesize import decimal
 from weightsync import units
 from weightsync.cli import console
 from weightsync.cli.checkpoints import CheckpointPath, newest_version
-from weightsync.contract import InFlight, UpdateReport
+from weightsync.contract import Backend, InFlight, UpdateReport
+from weightsync.engines import DRIVERS
+from weightsync.engines.routes import checked_api_key
 from weightsync.errors import SyncError
 from weightsync.torchjobs.push import Push
 
@@ -24,7 +28,12 @@ def push(
         list[str],
         typer.Argument(metavar="URL...", help="Engines, as http://HOST:PORT.", show_default=False),
     ],
-    engine: Annotated[Literal["vllm"], typer.Option(help="What the URLs run.", show_default=False)],
+    engine: Annotated[
+        Literal["vllm", "sglang"], typer.Option(help="What the URLs run.", show_default=False)
+    ],
+    backend: Annotated[
+        Backend, typer.Option(help="gloo needs no GPU, and works with SGLang.")
+    ] = "nccl",
     in_flight: Annotated[
         InFlight, typer.Option(case_sensitive=False, help="What happens to running requests.")
     ] = "Keep",
@@ -41,12 +50,22 @@ def push(
         ),
     ] = None,
 ) -> None:
-    """Load a checkpoint into running engines, with no Kubernetes."""
+    """Load a checkpoint into running engines, with no Kubernetes.
+
+    If the engines need an API key, put it in WEIGHTSYNC_API_KEY.
+    """
+    driver, key = DRIVERS[engine], os.environ.get("WEIGHTSYNC_API_KEY")
+    if backend not in driver.backends:
+        raise SyncError("InvalidArgument", f"--backend: {engine} cannot use {backend}")
+    if in_flight not in driver.pause_modes:
+        raise SyncError("InvalidArgument", f"--in-flight: {engine} has no {in_flight} mode")
+    api_key = _parsed("WEIGHTSYNC_API_KEY", checked_api_key, key) if key else None
     engines = [*dict.fromkeys(_parsed("URL", _base_url, url) for url in urls)]
     bucket_bytes = _parsed("--bucket-size", units.bucket_bytes, bucket_size)
     seconds = _parsed("--timeout", units.seconds, timeout)
+    address = address and str(_parsed("--address", ipaddress.ip_address, address))
     version = newest_version(path)
-    with closing(Push(engines, engine, bucket_bytes, seconds, address)) as group:
+    with closing(Push(engines, engine, bucket_bytes, seconds, address, backend, api_key)) as group:
         for url, facts in group.facts.items():
             if facts.warning:
                 console.warn(f"{url}: {facts.warning}")

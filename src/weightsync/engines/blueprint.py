@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+# An opaque checksum cannot be predicted, but equal bytes give equal checksums.
+ChecksumKind = Literal["sha256", "sha256-prefix", "opaque"]
+
 
 @dataclass(frozen=True)
 class Attention:
@@ -38,3 +41,5 @@ class Blueprint:
     parameters: tuple[Parameter, ...]
     dtype: str | None  # of most parameters, if the engine says
     pipelined: bool = False
+    sized: bool = True  # if not, layers tell only the TP size
+    checksum_kind: ChecksumKind = "sha256"

@@ -20,7 +20,7 @@ def invite(group: GroupOrder) -> dict[str, Problem]:
 
     def join(member: Member) -> None:
         try:
-            DRIVERS[group.engine](member.url).join(group, member)
+            DRIVERS[group.engine](member.url, member.api_key).join(group, member)
         except SyncError as error:
             answers.put((member, _explained(group, member, error.problem)))
         else:

@@ -43,6 +43,10 @@ spec:
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].reason
       priority: 0
+    - name: Source
+      type: string
+      jsonPath: .status.conditions[?(@.type=="SourceReady")].reason
+      priority: 0
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
@@ -153,7 +157,7 @@ spec:
               version:
                 default: latest
                 description: latest follows the highest finished step. A checkpoint folder's name pins
-                  that version, and can roll back to it.
+                  that version, and can roll back to it. Pods follow a pinned folder if it is saved again.
                 maxLength: 63
                 pattern: ^[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$
                 type: string
@@ -237,15 +241,34 @@ spec:
                         rule: self != 'trainer'
                     engine:
                       description: The inference engine that the pods run.
-                      type: string
                       enum:
                       - vllm
+                      - sglang
+                      type: string
                     port:
-                      default: 8000
-                      description: The engine's HTTP port.
                       maximum: 65535
                       minimum: 1
                       type: integer
+                      description: 'The engine''s HTTP port. The default is the engine''s own: 8000 for
+                        vLLM, 30000 for SGLang.'
+                    apiKeySecretRef:
+                      properties:
+                        name:
+                          description: The Secret's name. It must opt in with the label weightsync.dev/name.
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                          type: string
+                        key:
+                          description: The key within it.
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                      required:
+                      - name
+                      - key
+                      type: object
+                      description: The key for the engine's control routes. SGLang 1.0 needs one. An owned
+                        Deployment of SGLang is started with it.
                     recovery:
                       default: Evict
                       description: What happens to a pod whose engine no longer answers after a failed
@@ -265,10 +288,12 @@ spec:
                           - Broadcast
                         backend:
                           default: nccl
-                          description: The library that carries the broadcast.
-                          type: string
+                          description: The library that carries the broadcast. With gloo, which only SGLang
+                            has, the trainer's pod needs no GPU.
                           enum:
                           - nccl
+                          - gloo
+                          type: string
                         bucketSize:
                           default: 128Mi
                           description: Bytes in one broadcast. Each group's sender holds two buckets in
@@ -317,6 +342,10 @@ spec:
                   x-kubernetes-validations:
                   - message: give either podSelector or deployment
                     rule: has(self.podSelector) != has(self.deployment)
+                  - message: vLLM has only the nccl backend
+                    rule: self.engine != 'vllm' || self.transfer.backend == 'nccl'
+                  - message: SGLang has no Drain mode
+                    rule: self.engine != 'sglang' || self.strategy.inFlight != 'Drain'
                 maxItems: 16
                 minItems: 1
                 type: array
