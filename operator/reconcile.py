@@ -171,8 +171,8 @@ class Reconciler:
             session.invite(group.order)
         for group in plan.close:
             client.close(group.order.attempt)
-        if state.source is None or state.source.order != plan.source:
-            client.follow(plan.source)
+        if state.source is None or state.source.order != plan.versions.source:
+            client.follow(plan.versions.source)
 
     def _evict(self, snapshot: Snapshot, plan: Plan) -> list[Event]:
         events = []

@@ -56,10 +56,10 @@ def test_a_first_version_that_is_refused_leaves_pods_serving_only_if_there_is_no
         [pod], [group([pod], last=report(B, p=Outcome("Refused", problem=REFUSED)))], latest=B
     )
     asked = Pass(observed)
-    assert (asked.gates, asked.plan.source.refused) == ({"p": False}, [B.stamp])
+    assert (asked.gates, asked.plan.versions.source.refused) == ({"p": False}, [B.stamp])
 
     def answered(earlier):
-        source = replace(observed.source, order=asked.plan.source, earlier=earlier)
+        source = replace(observed.source, order=asked.plan.versions.source, earlier=earlier)
         return Pass(
             replace(observed, job=JobView(TRAINER, replace(observed.job.state, source=source)))
         )
@@ -222,3 +222,10 @@ def test_a_pod_that_left_its_rollout_in_an_update_that_failed_loses_its_gate():
     pod = replica("p", A)
     left = snapshot([], [group([pod], "Broken", last=report(B, p=FAILED))], strays=[pod.pod])
     assert Pass(left).gates == {"p": False}
+
+
+def test_boot_weights_go_out_of_service_once_an_earlier_step_can_be_had():
+    observed = snapshot([replica("p", gate=True, refusals={B.stamp: REFUSED})], latest=B)
+    state = replace(observed.job.state, source=replace(observed.source, earlier=A))
+    assert Pass(observed).gates == {"p": None}
+    assert Pass(replace(observed, job=JobView(TRAINER, state))).gates == {"p": False}
