@@ -74,7 +74,8 @@ def launch(kube: Kube, container: Container, identity: JobIdentity) -> JobIdenti
         try:
             reply = contract.decode(LaunchReply, output.strip().rpartition("\n")[2])
         except ValueError:
-            said = (errors or output).strip().rpartition("\n")[2] or "no answer"
+            # Only standard error is quoted: standard output may hold a job's token.
+            said = errors.strip().rpartition("\n")[2] or "no answer"
             failures.append(f"{python}: {said[-300:]}")
             continue
         if reply.problem is None:

@@ -37,6 +37,6 @@ def _options(
 def main() -> None:
     try:
         app()
-    except (SyncError, OSError) as error:
+    except (SyncError, OSError, ModuleNotFoundError) as error:  # the operator's image has no torch
         console.error(str(error))
         sys.exit(1)
