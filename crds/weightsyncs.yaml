@@ -143,13 +143,19 @@ spec:
               source:
                 properties:
                   path:
-                    description: 'In the trainer''s container: one Hugging Face safetensors checkpoint,
-                      or a folder of them named step-N, checkpoint-N or global_step_N.'
+                    description: 'In the trainer''s container: one Hugging Face safetensors checkpoint
+                      or PEFT LoRA adapter, or a folder of them named step-N, checkpoint-N or global_step_N.'
                     maxLength: 4096
                     type: string
                     x-kubernetes-validations:
                     - message: must be an absolute path
                       rule: self.startsWith('/')
+                  adapterName:
+                    maxLength: 128
+                    pattern: ^[A-Za-z0-9][-A-Za-z0-9_./]{0,127}$
+                    type: string
+                    description: The name by which requests ask for an adapter. The default is this resource's
+                      name.
                 required:
                 - path
                 type: object
@@ -240,17 +246,19 @@ spec:
                       - message: that name is the trainer's
                         rule: self != 'trainer'
                     engine:
-                      description: The inference engine that the pods run.
+                      description: The inference engine that the pods run. swift is ms-swift's `swift
+                        rollout`.
                       enum:
                       - vllm
                       - sglang
+                      - swift
                       type: string
                     port:
                       maximum: 65535
                       minimum: 1
                       type: integer
-                      description: 'The engine''s HTTP port. The default is the engine''s own: 8000 for
-                        vLLM, 30000 for SGLang.'
+                      description: 'The engine''s HTTP port. The default is the engine''s own: 30000 for
+                        SGLang, else 8000.'
                     apiKeySecretRef:
                       properties:
                         name:
@@ -269,6 +277,15 @@ spec:
                       type: object
                       description: The key for the engine's control routes. SGLang 1.0 needs one. An owned
                         Deployment of SGLang is started with it.
+                    bootstrap:
+                      default: Sync
+                      description: 'How a new pod gets its first weights. Sync: it boots, and is then
+                        updated. Seed: a new SGLang pod copies them from a running one as it boots, and
+                        falls back to Sync.'
+                      enum:
+                      - Sync
+                      - Seed
+                      type: string
                     recovery:
                       default: Evict
                       description: What happens to a pod whose engine no longer answers after a failed
@@ -307,7 +324,7 @@ spec:
                         maxGroupSize:
                           default: 8
                           description: The most pods that share one broadcast. A failed transfer reaches
-                            only its own group.
+                            only its own group. With ms-swift, each pod has a group of its own.
                           maximum: 128
                           minimum: 1
                           type: integer
@@ -321,19 +338,17 @@ spec:
                     strategy:
                       properties:
                         inFlight:
-                          default: Keep
-                          description: What an update does to running requests. Keep freezes them, and
-                            they go on with the new weights. Drain lets them finish first. Abort ends
-                            them. With Drain and Abort, vLLM answers 503 to new requests until the update
-                            ends; with Keep, they wait.
                           enum:
                           - Keep
                           - Drain
                           - Abort
                           type: string
+                          description: What an update does to running requests. Keep freezes them, and
+                            they go on with the new weights. Drain lets them finish first. Abort ends
+                            them. With Drain and Abort, vLLM answers 503 to new requests until the update
+                            ends; with Keep, they wait. The default is Keep, but ms-swift has only Drain.
                       type: object
-                      default:
-                        inFlight: Keep
+                      default: {}
                       description: How an update treats traffic.
                   required:
                   - name
@@ -342,10 +357,14 @@ spec:
                   x-kubernetes-validations:
                   - message: give either podSelector or deployment
                     rule: has(self.podSelector) != has(self.deployment)
-                  - message: vLLM has only the nccl backend
-                    rule: self.engine != 'vllm' || self.transfer.backend == 'nccl'
+                  - message: only SGLang has the gloo backend
+                    rule: self.engine == 'sglang' || self.transfer.backend == 'nccl'
                   - message: SGLang has no Drain mode
-                    rule: self.engine != 'sglang' || self.strategy.inFlight != 'Drain'
+                    rule: self.engine != 'sglang' || self.strategy.?inFlight.orValue('') != 'Drain'
+                  - message: ms-swift cannot pause, so it has only the Drain mode
+                    rule: self.engine != 'swift' || self.strategy.?inFlight.orValue('Drain') == 'Drain'
+                  - message: only SGLang forks from a seed
+                    rule: self.engine == 'sglang' || self.bootstrap != 'Seed'
                 maxItems: 16
                 minItems: 1
                 type: array
@@ -373,7 +392,7 @@ spec:
                 default:
                   from: 29500
                   to: 29999
-                description: Ports that the operator may use in the trainer's pod. Taken ones are skipped.
+                description: Ports that the operator may use in the pods. Taken ones are skipped.
               launch:
                 default: Exec
                 description: 'Exec: the operator starts the job with the trainer container''s own Python.'
@@ -412,6 +431,23 @@ spec:
                   sequence:
                     description: Rises by one each time the target changes.
                     type: integer
+                  adapter:
+                    type: string
+                    description: If it is a LoRA adapter, the name by which requests ask for it.
+                  base:
+                    properties:
+                      name:
+                        description: The version's name.
+                        type: string
+                      digest:
+                        description: Its digest.
+                        type: string
+                    required:
+                    - name
+                    - digest
+                    type: object
+                    description: The whole version beneath an adapter. With none, it lies on the pods'
+                      boot weights.
                 required:
                 - name
                 - digest
@@ -429,6 +465,23 @@ spec:
                   sequence:
                     description: Rises by one each time the target changes.
                     type: integer
+                  adapter:
+                    type: string
+                    description: If it is a LoRA adapter, the name by which requests ask for it.
+                  base:
+                    properties:
+                      name:
+                        description: The version's name.
+                        type: string
+                      digest:
+                        description: Its digest.
+                        type: string
+                    required:
+                    - name
+                    - digest
+                    type: object
+                    description: The whole version beneath an adapter. With none, it lies on the pods'
+                      boot weights.
                 required:
                 - name
                 - digest
@@ -455,6 +508,7 @@ spec:
                       description: Where it stands.
                       enum:
                       - Starting
+                      - Forking
                       - Waiting
                       - Joining
                       - Updating
@@ -503,10 +557,11 @@ spec:
                       enum:
                       - Checksummed
                       - Labelled
+                      - Acknowledged
                       type: string
                       description: The weakest evidence among the updated pods.
                     bytes:
-                      description: Bytes broadcast.
+                      description: Bytes sent.
                       type: integer
                     seconds:
                       description: From the first check to the last resume.
@@ -565,10 +620,35 @@ spec:
                       type: integer
                       description: The attempt that is updating it. If the job is lost meanwhile, these
                         pods are in doubt.
+                    adapterOnly:
+                      type: boolean
+                      description: Whether that update leaves the weights beneath an adapter alone.
                   required:
                   - id
                   - port
                   - pods
+                  type: object
+                type: array
+              forks:
+                default: []
+                description: The pods that are forking from a seed.
+                items:
+                  properties:
+                    pod:
+                      description: The new pod.
+                      type: string
+                    seed:
+                      description: The pod that it copies.
+                      type: string
+                    ports:
+                      description: On the seed, one for each rank.
+                      items:
+                        type: integer
+                      type: array
+                  required:
+                  - pod
+                  - seed
+                  - ports
                   type: object
                 type: array
               conditions:

@@ -4,6 +4,7 @@
 #   nccl     the CPU stand-in for libnccl
 #   vllm     real vLLM, set up for the CPU
 #   sglang   two releases of real SGLang, set up for the CPU
+#   swift    real ms-swift, on that vLLM
 #   model    the demo's model
 #   cluster  Kubernetes, containerd and Helm
 #   product  the working tree, installed from a wheel and from a git URL (never skipped)
@@ -23,7 +24,7 @@ export HF_HUB_DISABLE_TELEMETRY=1
 # once PART FOLDER INPUT... : runs install_PART unless FOLDER was built from the same inputs.
 once() {
   local part=$1 stamp=$2/.installed recipe
-  recipe=$({ declare -f "install_$part"; echo $VLLM $OLDER_VLLM $MODEL; cat /dev/null "${@:3}"; } | sha256sum)
+  recipe=$({ declare -f "install_$part" vllm_into; echo $VLLM $OLDER_VLLM $MODEL; cat /dev/null "${@:3}"; } | sha256sum)
   [ "$(cat "$stamp" 2>/dev/null)" = "$recipe" ] && return
   echo "Installing $part" >&2
   "install_$part"
@@ -47,18 +48,28 @@ install_nccl() {
   gcc -O2 -Wall -Werror -shared -fPIC -o "$RUNTIME/nccl/libnccl-cpu.so" "$HACK/nccl/nccl.c"
 }
 
-install_vllm() {
-  local venv=$RUNTIME/vllm scratch
+# vllm_into VENV PACKAGE...
+vllm_into() {
+  local venv=$1 scratch
   scratch=$(mktemp -d)
   "$UV" venv -q --allow-existing -p $PYTHON "$venv"
   grep '^torch==' "$HACK/constraints.txt" >"$scratch/overrides.txt"
   cp -r "$HACK/engines/vllm_cpu" "$scratch/"
   "$UV" pip install -q -p "$venv" --compile-bytecode --excludes "$HACK/engines/vllm-gpu-only.txt" \
     --overrides "$scratch/overrides.txt" --reinstall-package vllm-cpu-plugin \
-    vllm==$VLLM "$scratch/vllm_cpu" pip # /server_info lists packages with pip
-  # Tests feed the other packed layout to the unpacking code of the last release that had it.
-  "$UV" pip install -q -p "$venv" --no-deps --target "$RUNTIME/vllm-older" vllm==$OLDER_VLLM
+    vllm==$VLLM "$scratch/vllm_cpu" "${@:2}"
   rm -r "$scratch"
+}
+
+install_vllm() {
+  vllm_into "$RUNTIME/vllm" pip # /server_info lists packages with pip
+  # Tests feed the other packed layout to the unpacking code of the last release that had it.
+  "$UV" pip install -q -p "$RUNTIME/vllm" --no-deps --target "$RUNTIME/vllm-older" vllm==$OLDER_VLLM
+}
+
+install_swift() {
+  vllm_into "$RUNTIME/swift" ms-swift==4.6.0
+  cp "$HACK/engines/swift_cpu.py" "$RUNTIME/swift/"
 }
 
 install_sglang() {
@@ -122,12 +133,14 @@ install_into() {
 umask 022 # the operator's pod reads the lab as another user
 mkdir -p "$RUNTIME"
 once uv "$LAB/uv" "$HACK/constraints.txt"
+vllm_inputs=("$HACK"/constraints.txt "$HACK"/engines/vllm-gpu-only.txt
+  "$HACK"/engines/vllm_cpu/pyproject.toml "$HACK"/engines/vllm_cpu/vllm_cpu/*.py)
 for part in "$@"; do
   case $part in
     dev) once dev "$REPO/.venv" "$REPO/pyproject.toml" "$HACK/constraints.txt" ;;
     nccl) once nccl "$RUNTIME/nccl" "$HACK/nccl/nccl.c" ;;
-    vllm) once vllm "$RUNTIME/vllm" "$HACK"/constraints.txt "$HACK"/engines/vllm-gpu-only.txt \
-      "$HACK"/engines/vllm_cpu/pyproject.toml "$HACK"/engines/vllm_cpu/vllm_cpu/*.py ;;
+    vllm) once vllm "$RUNTIME/vllm" "${vllm_inputs[@]}" ;;
+    swift) once swift "$RUNTIME/swift" "${vllm_inputs[@]}" "$HACK/engines/swift_cpu.py" ;;
     sglang) once sglang "$RUNTIME/sglang" "$HACK"/engines/sglang-gpu-only.txt \
       "$HACK"/engines/sglang_cpu/sgl_kernel/*.py ;;
     model) once model "$RUNTIME/models/smollm2" ;;

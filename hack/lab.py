@@ -16,6 +16,12 @@ LAB = Path(os.environ.get("WEIGHTSYNC_LAB") or _CACHE / "weightsync-lab")
 RUNTIME = LAB / "runtime"
 SMOLLM2 = RUNTIME / "models" / "smollm2"
 WEIGHT_TRANSFER = ("--weight-transfer-config", '{"backend":"nccl"}')
+SGLANG_LORA = (
+    "--enable-lora",
+    "--max-lora-rank=16",
+    "--lora-target-modules=all",
+    "--lora-backend=torch_native",
+)
 
 
 def cpu_environment(interface: str = "lo") -> dict[str, str]:
@@ -57,6 +63,17 @@ def sglang_flags(model: Path | str, host: str, port: int) -> list[str]:
         f"--host={host}",
         f"--port={port}",
         *f"{small} {cpu} {plain}".split(),
+    ]
+
+
+def swift_flags(model: Path | str, host: str, port: int) -> list[str]:
+    small = "--vllm_max_model_len 2048 --vllm_max_num_seqs 4 --vllm_gpu_memory_utilization 0.1"
+    plain = "--model_type llama --template dummy --torch_dtype float32 --vllm_enforce_eager true"
+    return [
+        *("--model", str(model), "--host", host, "--port", str(port)),
+        *("--external_plugins", str(RUNTIME / "swift/swift_cpu.py")),
+        *("--vllm_engine_kwargs", '{"kv_cache_memory_bytes":100000000}'),
+        *f"{small} {plain}".split(),
     ]
 
 
@@ -103,9 +120,9 @@ def wait_until_serving(url: str, process: subprocess.Popen, log: Path) -> None:
     wait_until(serving, url, 600)
 
 
-def ask(url: str, route: str, body: object = None):
+def ask(url: str, route: str, body: object = None, **options: object):
     """Calls an engine, and returns its JSON."""
-    reply = podhttp.call("GET" if body is None else "POST", url + route, 120, json=body)
+    reply = podhttp.call("GET" if body is None else "POST", url + route, 120, json=body, **options)
     if reply.status != 200:
         raise RuntimeError(f"{url}{route} answered {reply.status}: {reply.body[:500]!r}")
     return reply.json()

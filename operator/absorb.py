@@ -3,9 +3,11 @@
 from dataclasses import replace
 
 from weightsync.contract import MAX_REFUSED, GroupState, UpdateReport
+from weightsync.engines import DRIVERS
 from weightsync.engines.base import HALF_LOADED
 from weightsync.errors import Problem
-from weightsync.operator.pods import Record
+from weightsync.operator.pods import UNKNOWN_WEIGHTS, Record
+from weightsync.operator.resource import GroupLease
 from weightsync.operator.snapshot import Replica, Snapshot, Strikes
 
 _LONGEST_BACKOFF_SECONDS = 120.0
@@ -35,7 +37,7 @@ def _strikes(snapshot: Snapshot) -> Strikes:
     return strikes
 
 
-def _absorb(snapshot: Snapshot, replica: Replica, lost: dict[str, int]) -> Replica:
+def _absorb(snapshot: Snapshot, replica: Replica, lost: dict[str, GroupLease]) -> Replica:
     if group := snapshot.group_of.get(replica.key):
         if group.last and group.last.order.attempt > replica.notes.last_report:
             replica = _after_update(replica, group.last, snapshot.now)
@@ -44,19 +46,23 @@ def _absorb(snapshot: Snapshot, replica: Replica, lost: dict[str, int]) -> Repli
     record = replica.record or Record(replica.key)
     # Leases name pods. A container that is still booting took no part in the update.
     took_part = replica.record is not None or replica.probe.facts is not None
-    if took_part and lost.get(replica.pod.name, 0) > record.attempt:
-        doubted = replace(record, attempt=lost[replica.pod.name], digest="", evidence=None)
-        return _without_pulse(replace(replica, record=doubted))
+    if took_part and (lease := lost.get(replica.pod.name)) and (lease.update or 0) > record.attempt:
+        base = record.base if lease.adapter_only else UNKNOWN_WEIGHTS
+        doubted = replace(record, attempt=lease.update or 0, digest="", evidence=None, base=base)
+        replica = _without_pulse(replace(replica, record=doubted))
+        if DRIVERS[replica.rollout.engine].can_pause:
+            return replica
+        return _fail(replica, _INTERRUPTED, base)  # it shows no sign of how far the update got
     return _after_probe(replica)
 
 
-def _lost_updates(snapshot: Snapshot) -> dict[str, int]:
+def _lost_updates(snapshot: Snapshot) -> dict[str, GroupLease]:
     """By pod, the updates that were ordered from a job that can no longer say how they ended."""
     if snapshot.job.state is None and not snapshot.job.lost:
         return {}
     alive = {group.order.attempt for group in snapshot.groups}
     return {
-        pod: lease.update
+        pod: lease
         for lease in snapshot.resource.status.groups
         if lease.update and lease.id not in alive
         for pod in lease.pods
@@ -69,13 +75,25 @@ def _after_update(replica: Replica, report: UpdateReport, now: float) -> Replica
     record, notes = replica.record, replace(replica.notes, last_report=order.attempt)
     # A record in doubt gives way to the true outcome of the same attempt.
     if order.attempt >= (record.attempt if record else 0) + bool(record and record.failed):
+        version, whole = order.version, order.whole
+        adapter = order.adapter_name if version.adapter else None
         if outcome.result == "Updated":
-            version = order.version
+            base = whole.digest if whole else replica.base
             record = Record(
-                replica.key, order.attempt, version.name, version.digest, outcome.evidence
+                replica.key,
+                order.attempt,
+                version.name,
+                version.digest,
+                outcome.evidence,
+                base=base,
+                adapter=adapter,
             )
         elif outcome.result == "Failed":
-            record = Record(replica.key, order.attempt, failed=True)
+            base, adapter = (
+                UNKNOWN_WEIGHTS if whole else replica.base,
+                (record and record.adapter) or adapter,
+            )
+            record = Record(replica.key, order.attempt, failed=True, base=base, adapter=adapter)
     if outcome.result == "Updated":
         notes = replace(notes, failures=0, retry_at=0.0, problem=None, alone=False)
     if outcome.result == "Refused" and outcome.problem:
@@ -99,17 +117,25 @@ def _after_forming(snapshot: Snapshot, replica: Replica, group: GroupState) -> R
 
 def _after_probe(replica: Replica) -> Replica:
     pulse, record = replica.probe.pulse, replica.record
+    if pulse and pulse.sleep_level == 2:
+        discarded = Problem("EngineAsleep", "its engine dropped its weights as it went to sleep")
+        return _fail(replica, discarded, UNKNOWN_WEIGHTS)
+    if pulse and pulse.label == HALF_LOADED and replica.base != UNKNOWN_WEIGHTS:
+        return _fail(replica, _INTERRUPTED, UNKNOWN_WEIGHTS)
     if record and record.failed:
         return replica
     stuck = replica.probe.silent_since is not None or (pulse is not None and pulse.paused)
-    if (pulse and pulse.label == HALF_LOADED) or (record and not record.digest and stuck):
-        problem = _INTERRUPTED
-    elif pulse and record and record.digest and pulse.label != record.name:
+    if (pulse and pulse.torn) or (record and not record.digest and stuck):
+        return _fail(replica, _INTERRUPTED, replica.base)
+    if pulse and record and record.digest and pulse.label not in (record.name, None):
         message = f"its engine reports {pulse.label!r} in place of {record.name}"
-        problem = Problem("WeightsReplaced", message)
-    else:
-        return replica
-    failed = Record(replica.key, record.attempt if record else 0, failed=True)
+        return _fail(replica, Problem("WeightsReplaced", message), UNKNOWN_WEIGHTS)
+    return replica
+
+
+def _fail(replica: Replica, problem: Problem, base: str) -> Replica:
+    last = replica.record or Record(replica.key)
+    failed = Record(replica.key, last.attempt, failed=True, base=base, adapter=last.adapter)
     return replace(replica, record=failed, notes=replace(replica.notes, problem=problem))
 
 

@@ -7,6 +7,7 @@ from weightsync.operator.resource import Status
 
 _ROUTINE = {
     "CheckpointMissing",
+    "EngineAsleep",
     "EngineStarting",
     "Synced",
     "TrainerNotRunning",
@@ -27,7 +28,11 @@ class Event:
 def events_between(before: Status, after: Status) -> list[Event]:
     events = []
     if (target := after.target) and target != before.target:
-        if before.target and target.name == before.target.name:
+        if (
+            before.target
+            and target.name == before.target.name
+            and target.digest != before.target.digest
+        ):
             events.append(
                 Event("SteppedBack", f"{target.name} has other bytes now ({target.digest})")
             )

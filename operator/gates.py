@@ -1,6 +1,7 @@
 """Decides which pods may take traffic, and which are past saving."""
 
-from weightsync.operator.pods import Marks, Pod, Record
+from weightsync.engines import DRIVERS
+from weightsync.operator.pods import UNKNOWN_WEIGHTS, Marks, Pod, Record
 from weightsync.operator.resource import VersionRef
 from weightsync.operator.snapshot import Replica, Snapshot
 from weightsync.operator.versions import Versions, refusal_of
@@ -13,8 +14,14 @@ def replica_marks(snapshot: Snapshot, versions: Versions, replica: Replica, *, w
     record = replica.record
     if replica.container is None:
         return Marks(record, False, "NotRunning")
+    if replica.asleep:
+        return Marks(record, False, "EngineAsleep")
+    if (group := snapshot.group_of.get(replica.key)) and group.drain:
+        return Marks(record, False, "Draining")
     if (record and record.failed) or is_stuck(snapshot, replica):
         return Marks(record, False, "UpdateFailed")
+    if snapshot.is_updating(replica) and not DRIVERS[replica.rollout.engine].can_pause:
+        return Marks(record, None)  # the job may be out of reach, and loading
     if record and record.name:
         return Marks(record, True, "Updated")
     if snapshot.deleting:
@@ -27,7 +34,9 @@ def _first_gate(
     snapshot: Snapshot, versions: Versions, replica: Replica, *, warm: bool
 ) -> bool | None:
     """While no replica has ever taken a version, boot weights may be the newest that there are."""
-    refused = refusal_of(replica, versions.offered) is not None and versions.fallback is None
+    refused = (
+        refusal_of(versions, replica, versions.offered) is not None and versions.fallback is None
+    )
     searched = snapshot.source is not None and snapshot.source.order == versions.source
     nothing_to_load = (versions.target is None and not snapshot.looking) or (refused and searched)
     # Whoever pins a version says that it exists, even if we cannot find it.
@@ -46,7 +55,11 @@ def stray_marks(snapshot: Snapshot, pod: Pod, target: VersionRef | None) -> Mark
     for key in running:
         report = snapshot.group_of[key].last if key in snapshot.group_of else None
         if report and report.outcomes[key].result == "Failed":
-            return Marks(Record(key, report.order.attempt, failed=True), False, "UpdateFailed")
+            return Marks(
+                Record(key, report.order.attempt, failed=True, base=UNKNOWN_WEIGHTS),
+                False,
+                "UpdateFailed",
+            )
     if pod.record and pod.record.container in running:
         return Marks(pod.record, None)
     return Marks(

@@ -5,16 +5,24 @@ Forming a group blocks its engines, so a healthy group is left alone and joiners
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from weightsync import podhttp, units
 from weightsync.contract import GroupOrder, GroupState, Member, VersionInfo
 from weightsync.operator.snapshot import Replica, Snapshot
 
-Wants = Mapping[str, VersionInfo | None]  # by replica key
 # How long a replica that needs weights waits for others that are starting, to share a broadcast.
 GATHER_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class Want:
+    version: VersionInfo
+    base: VersionInfo | None = None  # for an adapter, if the replica lacks it
+
+
+Wants = Mapping[str, Want | None]  # by replica key
 
 
 @dataclass(frozen=True)
@@ -37,28 +45,38 @@ def member_of(replica: Replica) -> Member:
     )
 
 
+def host_of(snapshot: Snapshot, members: list[Replica]) -> str:
+    host = members[0].container if members[0].rollout.hosts_its_group else snapshot.job.trainer
+    assert host
+    return host.ip
+
+
 def order_for(snapshot: Snapshot, members: list[Replica], attempt: int, port: int) -> GroupOrder:
     rollout, facts = members[0].rollout, members[0].probe.facts
-    assert snapshot.job.trainer and facts
+    assert facts
     return GroupOrder(
         attempt=attempt,
         engine=rollout.engine,
-        host=snapshot.job.trainer.ip,
+        host=host_of(snapshot, members),
         port=port,
         members=[member_of(replica) for replica in members],
         packing=facts.packing,
         bucket_bytes=units.bucket_bytes(rollout.transfer.bucket_size),
         join_seconds=snapshot.resource.spec.patience,
         backend=rollout.transfer.backend,
+        environment=facts.sender_environment,
     )
 
 
-def plan_groups(snapshot: Snapshot, wants: Wants) -> Grouping:
+def plan_groups(snapshot: Snapshot, wants: Wants, held: Collection[str] = ()) -> Grouping:
+    """Replicas in `held` stay in the groups that they have, and get no new one."""
     by_key = {replica.key: replica for replica in snapshot.replicas}
     close, kept = [], []
     for group in snapshot.groups:
         members = [by_key[each.key] for each in group.order.members if each.key in by_key]
-        if group.phase in ("Updating", "Closing"):
+        if group.phase in ("Updating", "Closing") or (
+            group.phase == "Ready" and any(each.key in held for each in members)
+        ):
             continue
         if _must_close(snapshot, group, members, wants):
             close.append(group)
@@ -68,7 +86,7 @@ def plan_groups(snapshot: Snapshot, wants: Wants) -> Grouping:
     kept = [(group, members) for group, members in kept if group not in scraps]
     idle = snapshot.deleting or snapshot.job.retiring or snapshot.job.state is None
     return Grouping(
-        close + scraps, kept, [] if idle else _new_groups(snapshot, wants, close + scraps)
+        close + scraps, kept, [] if idle else _new_groups(snapshot, wants, close + scraps, held)
     )
 
 
@@ -89,7 +107,7 @@ def _must_close(
     known = [each for each in members if each.probe.facts]
     return (
         len({each.rollout.name for each in members}) > 1
-        or len(members) > transfer.max_group_size
+        or len(members) > members[0].rollout.group_limit
         or group.order.bucket_bytes != units.bucket_bytes(transfer.bucket_size)
         or group.order.backend != transfer.backend
         or any(member_of(each) not in group.order.members for each in known)
@@ -109,8 +127,9 @@ def _scraps(snapshot: Snapshot, kept: list[tuple[GroupState, list[Replica]]]) ->
         settled = all(not each.notes.alone and each.notes.failures == 0 for each in members)
         in_step = all(each.serves(snapshot.resource.status.target) for each in members)
         if group.phase == "Ready" and settled and (in_step or not snapshot.resource.status.target):
-            limit = members[0].rollout.transfer.max_group_size
-            alike[members[0].rollout.name, group.order.packing, limit].append(group)
+            limit = members[0].rollout.group_limit
+            wire = group.order.packing, str(group.order.environment)
+            alike[members[0].rollout.name, wire, limit].append(group)
     scraps = []
     for (_, _, limit), groups in alike.items():
         fewest = math.ceil(sum(len(group.order.members) for group in groups) / limit)
@@ -120,12 +139,14 @@ def _scraps(snapshot: Snapshot, kept: list[tuple[GroupState, list[Replica]]]) ->
     return scraps
 
 
-def _new_groups(snapshot: Snapshot, wants: Wants, closing: list[GroupState]) -> list[list[Replica]]:
+def _new_groups(
+    snapshot: Snapshot, wants: Wants, closing: list[GroupState], held: Collection[str]
+) -> list[list[Replica]]:
     pools = defaultdict(list)
     awaited = set()  # rollouts with a replica that will soon need a group too
     for replica in snapshot.replicas:
         group = snapshot.group_of.get(replica.key)
-        if group and group.phase != "Closing" and group not in closing:
+        if replica.key in held or (group and group.phase != "Closing" and group not in closing):
             continue
         if (
             not group
@@ -134,14 +155,13 @@ def _new_groups(snapshot: Snapshot, wants: Wants, closing: list[GroupState]) -> 
             and is_fit(replica, snapshot.now)
         ):
             alone = replica.key if replica.notes.alone else None
-            pools[
-                replica.rollout.name, replica.probe.facts.packing, wants[replica.key], alone
-            ].append(replica)
+            wire = replica.probe.facts.packing, str(replica.probe.facts.sender_environment)
+            pools[replica.rollout.name, wire, wants[replica.key], alone].append(replica)
         elif not replica.probe.problem or replica.probe.problem.reason == "EngineStarting":
             awaited.add(replica.rollout.name)
     groups = []
     for (rollout, _, wanted, alone), pool in pools.items():
-        limit = pool[0].rollout.transfer.max_group_size
+        limit = pool[0].rollout.group_limit
         waited = max(snapshot.now - (each.notes.waiting_since or snapshot.now) for each in pool)
         overdue = wanted is not None and waited >= GATHER_SECONDS
         for start in range(0, len(pool), limit):

@@ -4,7 +4,15 @@ import threading
 from collections.abc import Callable
 
 from weightsync import contract, podhttp
-from weightsync.contract import GroupOrder, JobIdentity, JobState, SourceOrder, UpdateOrder
+from weightsync.contract import (
+    ForkOrder,
+    GroupOrder,
+    JobAddress,
+    JobIdentity,
+    JobState,
+    SourceOrder,
+    UpdateOrder,
+)
 from weightsync.errors import Problem, SyncError
 from weightsync.operator.pods import Container
 
@@ -22,6 +30,9 @@ class JobClient:
         self.container, self.identity = container, identity
         # The address is the pod's own, whatever the job claims.
         self._url = podhttp.base_url(container.ip, identity.port)
+        self.address = JobAddress(self._url, identity.owner, identity.token)
+        self.latest: JobState | None = None  # these two are the long poll's last result
+        self.trouble: Problem | None = None
         self._forgotten = threading.Event()
         threading.Thread(target=self._poll, args=(wake,), daemon=True).start()
 
@@ -36,6 +47,15 @@ class JobClient:
 
     def update(self, order: UpdateOrder) -> None:
         self._call("POST", "/updates", order)
+
+    def drained(self, attempt: int) -> None:
+        self._call("POST", f"/updates/{attempt}/drained")
+
+    def expect_fork(self, order: ForkOrder) -> None:
+        self._call("PUT", "/fork", order)
+
+    def allow_fork(self, fork: str) -> None:
+        self._call("POST", f"/fork/{fork}")
 
     def close(self, group: int) -> None:
         self._call("DELETE", f"/groups/{group}")
@@ -52,13 +72,15 @@ class JobClient:
         while not self._forgotten.is_set():
             try:
                 path = f"/state?after={revision}&wait={_POLL_SECONDS}"
-                latest = self._call("GET", path, timeout=_POLL_SECONDS + _COMMAND_SECONDS).revision
-            except SyncError:
+                latest = self._call("GET", path, timeout=_POLL_SECONDS + _COMMAND_SECONDS)
+            except SyncError as error:
+                self.trouble = error.problem
                 wake()
                 self._forgotten.wait(2)
                 continue
-            if latest != revision:
-                revision = latest
+            self.latest, self.trouble = latest, None
+            if latest.revision != revision:
+                revision = latest.revision
                 wake()
 
     def _call(
@@ -72,10 +94,7 @@ class JobClient:
     def _request(
         self, method: str, path: str, message: object = None, timeout: float = _COMMAND_SECONDS
     ) -> bytes:
-        headers = {
-            "Authorization": f"Bearer {self.identity.token}",
-            contract.OWNER_HEADER: self.identity.owner,
-        }
+        headers = self.address.headers
         body = None if message is None else contract.encode(message)
         try:
             reply = podhttp.call(method, self._url + path, timeout, headers=headers, data=body)

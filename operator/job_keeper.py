@@ -113,7 +113,7 @@ class JobKeeper:
                 )
             except SyncError as error:
                 if error.problem.reason == "PortTaken":
-                    self._ledger.mark_taken(attempt.container.ip, attempt.port)
+                    self._ledger.mark_taken(attempt.container.ip, [attempt.port])
                 else:
                     self._back_off(error.problem)
             else:

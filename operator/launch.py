@@ -59,11 +59,15 @@ def payload(identity: JobIdentity) -> bytes:
     return b"%b\n%d\n%b" % (contract.encode(identity), len(bundle()), bundle())
 
 
+def pythons(container: Container) -> list[str]:
+    own = [word for word in container.command[:1] if re.fullmatch(r"(.*/)?python[\d.]*", word)]
+    return [*dict.fromkeys([*own, "python3", "python"])]
+
+
 def launch(kube: Kube, container: Container, identity: JobIdentity) -> JobIdentity | None:
     """Returns the container's job, new or found. With port 0 none is started."""
-    own = [word for word in container.command[:1] if re.fullmatch(r"(.*/)?python[\d.]*", word)]
     failures = []
-    for python in dict.fromkeys([*own, "python3", "python"]):
+    for python in pythons(container):
         try:
             output, errors = kube.execute(
                 container, [python, "-c", BOOTSTRAP], payload(identity), EXEC_SECONDS

@@ -27,6 +27,9 @@ def observe(
     staying = sorted((pod for pod in pods if not pod.leaving), key=lambda pod: pod.name)
     job = _observe_job(kube, session, resource, pods, staying)
 
+    checks = session.checks.finished(session.forks)
+    for check in checks.values():  # it has given the engine a label
+        session.probes.outdate(check.container)
     replicas: list[Replica] = []
     strays = staying
     for rollout in resource.spec.rollouts:
@@ -54,6 +57,10 @@ def observe(
         problems,
         strays,
         session.strikes,
+        session.helpers.observe(),
+        session.forks,
+        checks,
+        session.rescues.finished(session.forks),
     )
 
 

@@ -1,86 +1,150 @@
 """Gives a plan's commands their attempt numbers and ports, which status records before they go."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 
 from weightsync import units
-from weightsync.contract import GroupOrder, UpdateOrder
+from weightsync.contract import ForkOrder, GroupOrder, UpdateOrder
 from weightsync.errors import Problem, SyncError
-from weightsync.operator.groups import order_for
-from weightsync.operator.job_keeper import JobKeeper
-from weightsync.operator.plan import Plan
+from weightsync.operator.groups import host_of, member_of, order_for
+from weightsync.operator.plan import Delivery, Plan
+from weightsync.operator.pods import Container
 from weightsync.operator.ports import PortLedger
-from weightsync.operator.resource import GroupLease, JobLease
-from weightsync.operator.snapshot import Snapshot
+from weightsync.operator.resource import ForkLease, GroupLease, JobLease
+from weightsync.operator.seed import job_side, seeds_in_use
+from weightsync.operator.session import Session
+from weightsync.operator.snapshot import Fork, Snapshot
+
+_Lease = Callable[[str], int]  # from an address to a port there
 
 
 @dataclass
 class Orders:
     attempt: int
+    forks: dict[str, Fork]  # with their ports
     job: JobLease | None = None
     leases: list[GroupLease] = field(default_factory=list)
+    fork_leases: list[ForkLease] = field(default_factory=list)
     launch_port: int | None = None  # 0 looks for a job, and starts none
     form: list[GroupOrder] = field(default_factory=list)
     updates: list[UpdateOrder] = field(default_factory=list)
+    start_helpers: list[tuple[Container, int]] = field(default_factory=list)
+    expect_forks: list[ForkOrder] = field(default_factory=list)
     problem: Problem | None = None
 
 
-def draw_up(snapshot: Snapshot, plan: Plan, keeper: JobKeeper, ledger: PortLedger) -> Orders:
-    resource, state, trainer = snapshot.resource, snapshot.job.state, snapshot.job.trainer
+def draw_up(snapshot: Snapshot, plan: Plan, session: Session, ledger: PortLedger) -> Orders:
+    resource, state, keeper = snapshot.resource, snapshot.job.state, session.keeper
     records = [each.record.attempt for each in snapshot.replicas if each.record]
-    orders = Orders(max(resource.status.attempt, state.attempt if state else 0, *records))
-    if trainer is None:
-        ledger.release(resource.metadata.uid)
-        return orders
-
-    timeout = units.seconds(resource.spec.timeout)
+    attempt = max(resource.status.attempt, state.attempt if state else 0, *records)
+    orders = Orders(attempt, dict(snapshot.forks))
     for delivery in plan.deliver:
         orders.attempt += 1
-        group, in_flight = (
-            delivery.group.order.attempt,
-            delivery.members[0].rollout.strategy.in_flight,
-        )
-        orders.updates.append(
-            UpdateOrder(orders.attempt, group, delivery.version, in_flight, timeout)
-        )
+        orders.updates.append(_update_order(snapshot, delivery, orders.attempt))
     running = [*(group.running for group in snapshot.groups if group.running), *orders.updates]
-    updating = {order.group: order.attempt for order in running}
+    updating = {order.group: order for order in running}
     orders.leases = [
-        _lease(group.order, updating.get(group.order.attempt)) for group in snapshot.groups
+        _lease(each.order, updating.get(each.order.attempt)) for each in snapshot.groups
     ]
-    if state is None and not snapshot.job.lost:
+    if snapshot.job.trainer and state is None and not snapshot.job.lost:
         orders.leases = [*resource.status.groups]
-    for group_state in snapshot.groups:
-        if group_state.problem and group_state.problem.reason == "PortTaken":
-            ledger.mark_taken(trainer.ip, group_state.order.port)
+    if trainer := snapshot.job.trainer:
+        recorded = resource.status.job
+        port = keeper.port or (recorded and recorded.container == trainer.key and recorded.port)
+        orders.job = JobLease(pod=trainer.pod, container=trainer.key, port=port) if port else None
 
-    recorded = resource.status.job
-    port = keeper.port or (
-        recorded.port if recorded and recorded.container == trainer.key else None
-    )
-    held = {lease.port for lease in orders.leases}
-    ledger.hold(
-        resource.metadata.uid,
-        trainer.ip,
-        held | {port} if port and not keeper.needs_launch else held,
-    )
+    _note_taken_ports(snapshot, ledger)
+    ledger.hold(session.uid, _ports_held(snapshot, orders, has_job=not keeper.needs_launch))
+
+    def lease(address: str) -> int:
+        return ledger.lease(session.uid, address, resource.spec.ports)
+
     try:
-        if keeper.needs_launch:
-            orders.launch_port = (
-                0 if snapshot.deleting else ledger.lease(resource.metadata.uid, resource.spec.ports)
-            )
-            port = orders.launch_port or port
+        if trainer and keeper.needs_launch:
+            orders.launch_port = port = 0 if snapshot.deleting else lease(trainer.ip)
+            if port:
+                orders.job = JobLease(pod=trainer.pod, container=trainer.key, port=port)
         for members in plan.form:
-            leased = ledger.lease(resource.metadata.uid, resource.spec.ports)
+            leased = lease(host_of(snapshot, members))
             orders.attempt += 1
             orders.form.append(order_for(snapshot, members, orders.attempt, leased))
             orders.leases.append(_lease(orders.form[-1], None))
+        for container in plan.helpers:
+            if session.helpers.needs_launch(container.key):
+                orders.start_helpers.append((container, lease(container.ip)))
+        _add_forks(snapshot, orders, lease)
     except SyncError as error:
         orders.problem = error.problem
-    orders.job = JobLease(pod=trainer.pod, container=trainer.key, port=port) if port else None
     return orders
 
 
-def _lease(order: GroupOrder, update: int | None) -> GroupLease:
+def _update_order(snapshot: Snapshot, delivery: Delivery, attempt: int) -> UpdateOrder:
+    names = {
+        each.record.adapter for each in delivery.members if each.record and each.record.adapter
+    }
+    return UpdateOrder(
+        attempt=attempt,
+        group=delivery.group.order.attempt,
+        version=delivery.want.version,
+        in_flight=delivery.members[0].rollout.in_flight,
+        timeout=units.seconds(snapshot.resource.spec.timeout),
+        base=delivery.want.base,
+        adapter_name=snapshot.resource.adapter_name,
+        old_adapter_names=sorted(names),
+        stagers=delivery.stagers,
+    )
+
+
+def _add_forks(snapshot: Snapshot, orders: Orders, lease: _Lease) -> None:
+    in_use = seeds_in_use(snapshot)
+    seeds = {each.key: each for each in snapshot.replicas if each.key in in_use}
+    for replica in snapshot.replicas:
+        uid, fork = replica.pod.uid, snapshot.forks.get(replica.pod.uid)
+        if not (fork and fork.phase != "Checking" and (seed := seeds.get(fork.seed))):
+            continue
+        if fork.phase == "Preparing" and seed.probe.facts and seed.pod.ip and replica.pod.ip:
+            ports = fork.ports or tuple(
+                lease(seed.pod.ip) for _ in range(seed.probe.facts.world_size)
+            )
+            orders.forks[uid] = fork = replace(fork, ports=ports)
+            if job_side(snapshot, replica, fork) is None:
+                timeout = units.seconds(snapshot.resource.spec.timeout)
+                order = ForkOrder(uid, member_of(seed), replica.pod.ip, [*ports], timeout)
+                orders.expect_forks.append(order)
+        orders.fork_leases.append(
+            ForkLease(pod=replica.pod.name, seed=seed.pod.name, ports=[*fork.ports])
+        )
+
+
+def _note_taken_ports(snapshot: Snapshot, ledger: PortLedger) -> None:
+    for group in snapshot.groups:
+        if group.problem and group.problem.reason == "PortTaken":
+            ledger.mark_taken(group.order.host, [group.order.port])
+    for replica in snapshot.replicas:
+        helper = snapshot.helpers.get(replica.key)
+        fork = helper.state.fork if helper and helper.state else None
+        if fork and fork.problem and fork.problem.reason == "PortTaken" and replica.pod.ip:
+            ledger.mark_taken(replica.pod.ip, fork.order.ports)
+
+
+def _ports_held(snapshot: Snapshot, orders: Orders, *, has_job: bool) -> Iterator[tuple[str, int]]:
+    yield from ((group.order.host, group.order.port) for group in snapshot.groups)
+    if trainer := snapshot.job.trainer:
+        if snapshot.job.state is None:
+            yield from ((trainer.ip, lease.port) for lease in orders.leases)
+        if orders.job and has_job:
+            yield trainer.ip, orders.job.port
+    addresses = {each.key: each.container.ip for each in snapshot.replicas if each.container}
+    ports = [(key, helper.port) for key, helper in snapshot.helpers.items()]
+    ports += [(fork.seed, port) for fork in snapshot.forks.values() for port in fork.ports]
+    yield from ((addresses[key], port) for key, port in ports if key in addresses)
+
+
+def _lease(order: GroupOrder, update: UpdateOrder | None) -> GroupLease:
     return GroupLease(
-        id=order.attempt, port=order.port, pods=[m.name for m in order.members], update=update
+        id=order.attempt,
+        port=order.port,
+        pods=[member.name for member in order.members],
+        update=update.attempt if update else None,
+        adapter_only=True if update and not update.whole else None,
     )

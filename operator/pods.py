@@ -1,16 +1,27 @@
-"""Reads pods, and writes the three things that the operator keeps on them."""
+"""Reads pods, and writes the few things that the operator keeps on them."""
 
+import hashlib
+import json
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
 from weightsync import contract
 from weightsync.contract import Evidence
-from weightsync.operator.resource import READY_GATE, RECORD_ANNOTATION, VERSION_LABEL, Selector
+from weightsync.operator.resource import (
+    READY_GATE,
+    RECORD_ANNOTATION,
+    SEED_ANNOTATION,
+    SEED_CONTAINER,
+    SEED_FILE,
+    VERSION_LABEL,
+    Selector,
+)
 
 Json = dict[str, Any]
+BOOT_WEIGHTS, UNKNOWN_WEIGHTS = "", "unknown"
 
 
 @dataclass(frozen=True)
@@ -23,6 +34,8 @@ class Record:
     digest: str = ""  # empty if an update was lost track of, so that it may hold either version
     evidence: Evidence | None = None
     failed: bool = False
+    base: str = BOOT_WEIGHTS  # the digest of its whole weights, beneath any adapter
+    adapter: str | None = None  # the name of one that it may hold
 
     @property
     def certain(self) -> bool:
@@ -42,6 +55,17 @@ class Container:
 
 
 @dataclass(frozen=True)
+class Build:
+    """What decides the model that a container runs, as far as a pod shows it."""
+
+    recipe: str
+    image_id: str | None  # None until the image has been pulled
+
+    def matches(self, other: "Build") -> bool:
+        return self.recipe == other.recipe and len({self.image_id, other.image_id} - {None}) < 2
+
+
+@dataclass(frozen=True)
 class Pod:
     name: str
     uid: str
@@ -53,6 +77,13 @@ class Pod:
     controlled: bool = True  # something would recreate it
     leaving: bool = False
     hindrance: str = ""  # such as " (ImagePullBackOff)"
+    ip: str | None = None
+    builds: Mapping[str, Build] = field(default_factory=dict)  # by container
+    takes_seed: bool = False  # it has the init container that waits for `seed_flags`
+    seed_flags: str | None = None
+
+    def build(self, name: str | None) -> Build:
+        return self.builds[name or next(iter(self.builds))]
 
     def container(self, name: str | None) -> Container | None:
         return self.containers.get(name or next(iter(self.containers)))
@@ -115,7 +146,31 @@ def read_pod(body: Json) -> Pod:
         controlled=any(owner.get("controller") for owner in metadata.get("ownerReferences", [])),
         leaving="deletionTimestamp" in metadata or status.get("phase") in ("Succeeded", "Failed"),
         hindrance=next((f" ({reason})" for reason in reasons if reason), ""),
+        ip=status.get("podIP"),
+        builds={each["name"]: _build(each, body) for each in spec["containers"]},
+        takes_seed=any(each["name"] == SEED_CONTAINER for each in spec.get("initContainers", [])),
+        seed_flags=metadata.get("annotations", {}).get(SEED_ANNOTATION),
     )
+
+
+def _build(container: Json, pod: Json) -> Build:
+    spec, status = pod["spec"], pod.get("status", {})
+    words = " ".join([*container.get("command", ()), *container.get("args", ())])
+    recipe: list[object] = [words.replace(f" --config {SEED_FILE}", "")]
+    recipe += [container.get(key) for key in ("image", "env", "envFrom")]
+    # A tag can move. An init container from the same image shows where it points on this node.
+    alike = {
+        each["name"]
+        for each in [*spec["containers"], *spec.get("initContainers", ())]
+        if each.get("image") == container.get("image")
+    }
+    ids = [
+        each["imageID"]
+        for each in [*status.get("containerStatuses", ()), *status.get("initContainerStatuses", ())]
+        if each["name"] in alike and each.get("imageID")
+    ]
+    digest = hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()
+    return Build(digest, next(iter(ids), None))
 
 
 def selects(selector: Selector, labels: Mapping[str, str]) -> bool:
@@ -138,6 +193,10 @@ def metadata_patch(pod: Pod, marks: Marks) -> Json | None:
             "annotations": {RECORD_ANNOTATION: record},
         }
     }
+
+
+def seed_patch(pod: Pod, flags: str) -> Json:
+    return {"metadata": {"uid": pod.uid, "annotations": {SEED_ANNOTATION: flags}}}
 
 
 def gate_patch(pod: Pod, marks: Marks, now: datetime) -> Json | None:

@@ -1,11 +1,11 @@
-"""Keeps resources whose trainers share an address, as on a host network, off each other's ports.
+"""Keeps resources whose pods share an address, as on a host network, off each other's ports.
 
 Status holds the leases. This is an index of them, and of ports found to be in other hands.
 """
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from weightsync.errors import SyncError
 from weightsync.operator.resource import PortRange
@@ -17,36 +17,35 @@ class PortLedger:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._lock = threading.Lock()
-        self._leases: dict[str, tuple[str, set[int]]] = {}  # by owner: an address and its ports
+        self._leases: dict[str, set[tuple[str, int]]] = {}  # by owner: addresses and ports
         self._taken: dict[tuple[str, int], float] = {}
 
-    def hold(self, owner: str, address: str, ports: set[int]) -> None:
+    def hold(self, owner: str, ports: Iterable[tuple[str, int]]) -> None:
         """Replaces all that `owner` holds."""
         with self._lock:
-            self._leases[owner] = (address, set(ports))
+            self._leases[owner] = set(ports)
 
     def release(self, owner: str) -> None:
         with self._lock:
             self._leases.pop(owner, None)
 
-    def mark_taken(self, address: str, port: int) -> None:
+    def mark_taken(self, address: str, ports: Iterable[int]) -> None:
         with self._lock:
-            self._taken[address, port] = self._clock() + _TAKEN_SECONDS
+            self._taken |= {(address, port): self._clock() + _TAKEN_SECONDS for port in ports}
 
-    def lease(self, owner: str, allowed: PortRange) -> int:
+    def lease(self, owner: str, address: str, allowed: PortRange) -> int:
         """Adds a port to those that `owner` holds.
 
         It counts down, since torchrun takes 29500, the default range's first, and may start later.
         """
         with self._lock:
-            address, own = self._leases[owner]
             self._taken = {
                 key: until for key, until in self._taken.items() if until > self._clock()
             }
-            used = {port for at, ports in self._leases.values() if at == address for port in ports}
+            used = set(self._taken).union(*self._leases.values())
             for port in range(allowed.last, allowed.first - 1, -1):
-                if port not in used and (address, port) not in self._taken:
-                    own.add(port)
+                if (address, port) not in used:
+                    self._leases.setdefault(owner, set()).add((address, port))
                     return port
         message = (
             f"ports {allowed.first} to {allowed.last} at {address} are all in use: widen spec.ports"

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 
 from weightsync.engines.base import Engine
-from weightsync.errors import SyncError
+from weightsync.errors import Problem, SyncError
 from weightsync.operator.background import in_background
 from weightsync.operator.snapshot import Probe
 
@@ -51,9 +51,11 @@ class Probes:
 def _probe(engine: Engine, last: Probe) -> Probe:
     facts = last.facts
     try:
-        if facts is None or last.problem:
+        if facts is None or (last.problem and last.problem.reason != "EngineAsleep"):
             facts = engine.facts()
-        return Probe(facts, engine.pulse())
+        pulse = engine.pulse()
+        asleep = Problem("EngineAsleep", "its engine is asleep, and is left so until it is woken")
+        return Probe(facts, pulse, asleep if pulse.sleep_level else None)
     except SyncError as error:
         silent = error.problem.reason in ("EngineStarting", "EngineUnresponsive", "EngineError")
         since = (last.silent_since or time.time()) if silent else None

@@ -9,22 +9,25 @@ from datetime import datetime
 from weightsync.errors import SyncError
 from weightsync.operator import metrics
 from weightsync.operator.absorb import absorb
+from weightsync.operator.commands import command, hand_out_flags
 from weightsync.operator.events import Event, events_between
 from weightsync.operator.kube import ApiError, Kube
 from weightsync.operator.observe import observe
-from weightsync.operator.orders import Orders, draw_up
+from weightsync.operator.orders import draw_up
 from weightsync.operator.plan import Plan, decide
 from weightsync.operator.pods import Marks, Pod, gate_patch, metadata_patch
 from weightsync.operator.ports import PortLedger
 from weightsync.operator.queue import Key
 from weightsync.operator.resource import FINALIZER, READY_GATE, WeightSync
+from weightsync.operator.seed import advance_forks
 from weightsync.operator.session import Session
 from weightsync.operator.snapshot import Snapshot
 from weightsync.operator.status import next_status
+from weightsync.operator.versions import choose_target
 from weightsync.operator.workloads import keep_deployments
 
 log = logging.getLogger(__name__)
-_SETTLED_SECONDS, _UNSETTLED_SECONDS = 15.0, 2.0
+_SETTLED_SECONDS, _UNSETTLED_SECONDS, _DRAINING_SECONDS = 15.0, 2.0, 0.25
 
 
 class Reconciler:
@@ -53,6 +56,8 @@ class Reconciler:
         deleting = resource.metadata.deletion_timestamp is not None
         problems = [] if deleting else keep_deployments(self._kube, resource)
         snapshot = absorb(observe(self._kube, session, resource, problems))
+        forking = advance_forks(snapshot, choose_target(snapshot))
+        snapshot = replace(snapshot, replicas=forking.replicas, forks=forking.forks)
         plan = decide(snapshot)
         if deleting and not snapshot.groups and (snapshot.job.state or snapshot.job.lost):
             self._finish(key, session, snapshot, plan)
@@ -61,28 +66,30 @@ class Reconciler:
         # Outcomes reach the pods first: the job forgets them once it gets its next command.
         self._mark(snapshot, plan.marks)
         session.notes, session.strikes = plan.notes, snapshot.strikes
-        orders = draw_up(snapshot, plan, session.keeper, self._ledger)
+        orders = draw_up(snapshot, plan, session, self._ledger)
+        session.forks = orders.forks
         if orders.problem:
             snapshot = replace(snapshot, problems=[*snapshot.problems, orders.problem])
-        status = next_status(snapshot, plan, orders.attempt, orders.job, orders.leases)
+        status = next_status(
+            snapshot, plan, orders.attempt, orders.job, orders.leases, orders.fork_leases
+        )
         # Every new group or update changes status, so this precondition fences them all.
         if status != resource.status:
             self._kube.write_status(resource.metadata, status)
         metrics.record(key, resource.status, status)
         try:
-            self._command(session, snapshot, plan, orders)
+            command(self._kube, session, snapshot, plan, orders)
         finally:
             events = events_between(resource.status, status) + _warnings(session, snapshot)
-            for event in events + self._evict(snapshot, plan):
+            for event in events + forking.events + self._evict(snapshot, plan):
                 log.info("%s/%s: %s: %s", *key, event.reason, event.message)
                 self._kube.post_event(resource.metadata, event)
         ready = status.condition("Ready")
         log.debug("%s/%s: %s", *key, ready and ready.message)
-        return (
-            _SETTLED_SECONDS
-            if ready and ready.status == "True" and not status.lagging
-            else _UNSETTLED_SECONDS
-        )
+        if any(group.drain == "Asked" for group in snapshot.groups):
+            return _DRAINING_SECONDS
+        settled = ready and ready.status == "True" and not status.lagging
+        return _SETTLED_SECONDS if settled else _UNSETTLED_SECONDS
 
     def _claim(self, key: Key) -> WeightSync | None:
         """Reads the resource, and makes sure that it cannot go before we have cleaned up."""
@@ -113,12 +120,19 @@ class Reconciler:
     def _forget(self, key: Key) -> None:
         if session := self._sessions.pop(key, None):
             session.keeper.stop()
+            session.helpers.keep_only(())
             self._ledger.release(session.uid)
             metrics.forget(key)
 
     def _finish(self, key: Key, session: Session, snapshot: Snapshot, plan: Plan) -> None:
         """Pods keep their weights and their gates. A half-loaded one stays marked, and unready."""
         session.keeper.stop()
+        session.helpers.dismiss(
+            each.container
+            for each in snapshot.replicas
+            if each.container and each.key in plan.spare_helpers
+        )
+        hand_out_flags(self._kube, snapshot, plan)
         marks = [
             (
                 pod,
@@ -155,24 +169,6 @@ class Reconciler:
         except ApiError as error:
             if error.status != 404:
                 raise
-
-    def _command(self, session: Session, snapshot: Snapshot, plan: Plan, orders: Orders) -> None:
-        state, client = snapshot.job.state, session.keeper.client
-        if snapshot.job.trainer and orders.launch_port is not None:
-            session.keeper.start(session.uid, snapshot.job.trainer, orders.launch_port)
-        if not (state and client):
-            return
-        for update in orders.updates:
-            client.update(update)
-        for order in orders.form:
-            session.expect_group(order)
-            client.form(order)
-        for group in plan.invite:
-            session.invite(group.order)
-        for group in plan.close:
-            client.close(group.order.attempt)
-        if state.source is None or state.source.order != plan.versions.source:
-            client.follow(plan.versions.source)
 
     def _evict(self, snapshot: Snapshot, plan: Plan) -> list[Event]:
         events = []

@@ -16,6 +16,8 @@ ROLE_LABEL = f"{GROUP}/role"
 VERSION_LABEL = f"{GROUP}/version"
 READY_GATE = f"{GROUP}/ready"
 RECORD_ANNOTATION = f"{GROUP}/record"
+SEED_ANNOTATION = f"{GROUP}/seed"
+SEED_CONTAINER, SEED_FILE = "weightsync-seed", "/weightsync/seed.yaml"
 FINALIZER = f"{GROUP}/cleanup"
 LATEST = "latest"
 TRAINER_ROLE = "trainer"
@@ -103,8 +105,10 @@ class Source(_Model):
         max_length=4096,
         json_schema_extra=_rules(("self.startsWith('/')", "must be an absolute path")),
     )
-    """In the trainer's container: one Hugging Face safetensors checkpoint, or a folder of them
-    named step-N, checkpoint-N or global_step_N."""
+    """In the trainer's container: one Hugging Face safetensors checkpoint or PEFT LoRA adapter, or
+    a folder of them named step-N, checkpoint-N or global_step_N."""
+    adapter_name: str | None = Field(None, max_length=128, pattern=units.ADAPTER_NAME_PATTERN)
+    """The name by which requests ask for an adapter. The default is this resource's name."""
 
 
 class Transfer(_Model):
@@ -128,14 +132,16 @@ class Transfer(_Model):
     """Bytes in one broadcast. Each group's sender holds two buckets in host memory and two on its
     GPU, and each engine rank holds two."""
     max_group_size: int = Field(8, ge=1, le=128)
-    """The most pods that share one broadcast. A failed transfer reaches only its own group."""
+    """The most pods that share one broadcast. A failed transfer reaches only its own group.
+    With ms-swift, each pod has a group of its own."""
 
 
 class Strategy(_Model):
-    in_flight: InFlight = "Keep"
+    in_flight: InFlight | None = None
     """What an update does to running requests. Keep freezes them, and they go on with the new
     weights. Drain lets them finish first. Abort ends them. With Drain and Abort, vLLM answers 503
-    to new requests until the update ends; with Keep, they wait."""
+    to new requests until the update ends; with Keep, they wait. The default is Keep, but ms-swift
+    has only Drain."""
 
 
 class SecretKey(_Model):
@@ -150,12 +156,20 @@ class Rollout(Workload):
         json_schema_extra=_rules(
             _ONE_WAY_TO_FIND_PODS,
             (
-                "self.engine != 'vllm' || self.transfer.backend == 'nccl'",
-                "vLLM has only the nccl backend",
+                "self.engine == 'sglang' || self.transfer.backend == 'nccl'",
+                "only SGLang has the gloo backend",
             ),
             (
-                "self.engine != 'sglang' || self.strategy.inFlight != 'Drain'",
+                "self.engine != 'sglang' || self.strategy.?inFlight.orValue('') != 'Drain'",
                 "SGLang has no Drain mode",
+            ),
+            (
+                "self.engine != 'swift' || self.strategy.?inFlight.orValue('Drain') == 'Drain'",
+                "ms-swift cannot pause, so it has only the Drain mode",
+            ),
+            (
+                "self.engine == 'sglang' || self.bootstrap != 'Seed'",
+                "only SGLang forks from a seed",
             ),
         )
     )
@@ -165,13 +179,16 @@ class Rollout(Workload):
         json_schema_extra=_rules((f"self != '{TRAINER_ROLE}'", "that name is the trainer's")),
     )
     """Unique within this resource. An owned Deployment is named RESOURCE-NAME."""
-    engine: Literal["vllm", "sglang"]
-    """The inference engine that the pods run."""
+    engine: Literal["vllm", "sglang", "swift"]
+    """The inference engine that the pods run. swift is ms-swift's `swift rollout`."""
     port: int | None = Field(None, ge=1, le=65535)
-    """The engine's HTTP port. The default is the engine's own: 8000 for vLLM, 30000 for SGLang."""
+    """The engine's HTTP port. The default is the engine's own: 30000 for SGLang, else 8000."""
     api_key_secret_ref: SecretKey | None = None
     """The key for the engine's control routes. SGLang 1.0 needs one. An owned Deployment of SGLang
     is started with it."""
+    bootstrap: Literal["Sync", "Seed"] = "Sync"
+    """How a new pod gets its first weights. Sync: it boots, and is then updated. Seed: a new SGLang
+    pod copies them from a running one as it boots, and falls back to Sync."""
     recovery: Literal["Evict", "Manual"] = "Evict"
     """What happens to a pod whose engine no longer answers after a failed update. Either way it
     takes no traffic."""
@@ -183,6 +200,18 @@ class Rollout(Workload):
     @property
     def engine_port(self) -> int:
         return self.port or DRIVERS[self.engine].default_port
+
+    @property
+    def in_flight(self) -> InFlight:
+        return self.strategy.in_flight or DRIVERS[self.engine].in_flight_modes[0]
+
+    @property
+    def hosts_its_group(self) -> bool:
+        return DRIVERS[self.engine].wire == "engine_hosted"
+
+    @property
+    def group_limit(self) -> int:
+        return 1 if self.hosts_its_group else self.transfer.max_group_size
 
 
 class PortRange(_Model):
@@ -213,7 +242,7 @@ class Spec(_Model):
     )
     """The inference pods. A pod that several rollouts select belongs to the first."""
     ports: PortRange = PortRange()
-    """Ports that the operator may use in the trainer's pod. Taken ones are skipped."""
+    """Ports that the operator may use in the pods. Taken ones are skipped."""
     launch: Literal["Exec"] = "Exec"
     """Exec: the operator starts the job with the trainer container's own Python."""
     timeout: str = Field(
@@ -239,6 +268,13 @@ class Spec(_Model):
         return min(60.0, units.seconds(self.timeout))
 
 
+class BaseRef(_Model):
+    name: str
+    """The version's name."""
+    digest: str
+    """Its digest."""
+
+
 class VersionRef(_Model):
     name: str
     """The version's name."""
@@ -246,9 +282,13 @@ class VersionRef(_Model):
     """Covers tensor names, dtypes, shapes and bytes."""
     sequence: int
     """Rises by one each time the target changes."""
+    adapter: str | None = None
+    """If it is a LoRA adapter, the name by which requests ask for it."""
+    base: BaseRef | None = None
+    """The whole version beneath an adapter. With none, it lies on the pods' boot weights."""
 
 
-Phase = Literal["Starting", "Waiting", "Joining", "Updating", "Refused", "Failed"]
+Phase = Literal["Starting", "Forking", "Waiting", "Joining", "Updating", "Refused", "Failed"]
 
 
 class Lagging(_Model):
@@ -276,7 +316,7 @@ class PastUpdate(_Model):
     evidence: Evidence | None = None
     """The weakest evidence among the updated pods."""
     bytes: int
-    """Bytes broadcast."""
+    """Bytes sent."""
     seconds: float
     """From the first check to the last resume."""
     longest_pause: float
@@ -301,6 +341,17 @@ class GroupLease(_Model):
     """Its members."""
     update: int | None = None
     """The attempt that is updating it. If the job is lost meanwhile, these pods are in doubt."""
+    adapter_only: bool | None = None
+    """Whether that update leaves the weights beneath an adapter alone."""
+
+
+class ForkLease(_Model):
+    pod: str
+    """The new pod."""
+    seed: str
+    """The pod that it copies."""
+    ports: list[int]
+    """On the seed, one for each rank."""
 
 
 class Condition(_Model):
@@ -340,6 +391,8 @@ class Status(_Model):
     """Where the job runs."""
     groups: list[GroupLease] = []
     """The process groups, and the ports leased to them."""
+    forks: list[ForkLease] = []
+    """The pods that are forking from a seed."""
     conditions: Annotated[list[Condition], Field(json_schema_extra=_keyed_by("type"))] = []
     """Ready, Reconciling and Stalled are as kstatus reads them."""
 
@@ -371,3 +424,7 @@ class WeightSync(_Model):
     """What should be served, and where."""
     status: Status = Status()
     """What is served."""
+
+    @property
+    def adapter_name(self) -> str:
+        return self.spec.source.adapter_name or self.metadata.name

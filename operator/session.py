@@ -1,4 +1,4 @@
-"""What the operator keeps in memory about one resource. All of it can be found again."""
+"""What the operator keeps in memory about one resource. It can do without all of it."""
 
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -7,11 +7,13 @@ from weightsync.contract import GroupOrder
 from weightsync.engines.invite import invite
 from weightsync.errors import Problem
 from weightsync.operator.background import in_background
+from weightsync.operator.fork_errands import Errands
+from weightsync.operator.helpers import Helpers
 from weightsync.operator.job_keeper import JobKeeper
 from weightsync.operator.kube import Kube
 from weightsync.operator.ports import PortLedger
 from weightsync.operator.probes import Probes
-from weightsync.operator.snapshot import Invitation, Notes, Strikes
+from weightsync.operator.snapshot import Fork, Invitation, Notes, Strikes
 
 
 class Session:
@@ -20,6 +22,9 @@ class Session:
     ) -> None:
         self.uid, self.wake = uid, wake
         self.keeper = JobKeeper(kube, ledger, wake)
+        self.helpers = Helpers(uid, kube, ledger, wake)
+        self.forks: dict[str, Fork] = {}
+        self.checks, self.rescues = Errands(wake), Errands(wake)
         self.probes = Probes(wake)
         self.notes: dict[str, Notes] = {}
         self.strikes = Strikes()

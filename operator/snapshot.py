@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
+from typing import Literal
 
-from weightsync.contract import GroupState, JobState, SourceState
+from weightsync.contract import GroupState, JobAddress, JobState, SourceState
 from weightsync.engines.base import EngineFacts, Pulse
 from weightsync.errors import Problem
-from weightsync.operator.pods import Container, Pod, Record
+from weightsync.operator.pods import BOOT_WEIGHTS, Container, Pod, Record
 from weightsync.operator.resource import Rollout, VersionRef, WeightSync
 
 
@@ -32,6 +33,7 @@ class Notes:
     alone: bool = False  # it may be what breaks its groups, so its next one is its own
     refusals: Mapping[str, Problem] = field(default_factory=dict)  # by version stamp
     waiting_since: float | None = None  # for a group
+    closed_since: float | None = None  # its gate
     last_report: int = 0
     last_broken_group: int = 0
 
@@ -57,7 +59,18 @@ class Replica:
     def serves(self, version: VersionRef | None) -> bool:
         if not (version and self.record and self.certain):
             return False
+        base = version.base.digest if version.base else BOOT_WEIGHTS
+        if version.adapter and (self.record.adapter, self.base) != (version.adapter, base):
+            return False
         return (self.record.name, self.record.digest) == (version.name, version.digest)
+
+    @property
+    def base(self) -> str:
+        return self.record.base if self.record else BOOT_WEIGHTS
+
+    @property
+    def asleep(self) -> bool:
+        return self.probe.problem is not None and self.probe.problem.reason == "EngineAsleep"
 
 
 @dataclass(frozen=True)
@@ -67,6 +80,36 @@ class JobView:
     problem: Problem | None = None
     lost: bool = False  # the job in status will not tell how its updates ended
     retiring: bool = False  # it is outdated or in the wrong pod, so it gets no new work
+
+
+@dataclass(frozen=True)
+class Helper:
+    """A job in a rollout pod. Until it runs and has answered, it has no address or state."""
+
+    address: JobAddress | None = None
+    port: int = 0
+    state: JobState | None = None
+    problem: Problem | None = None
+
+
+@dataclass(frozen=True)
+class Fork:
+    """A new pod's way from a seed. An operator that restarts abandons it."""
+
+    phase: Literal["Seeking", "Preparing", "Offered", "Copying", "Checking", "Abandoned"]
+    since: float  # in this phase
+    seed: str = ""  # its replica's key
+    ports: tuple[int, ...] = ()
+    record: Record | None = None  # what the new pod holds, if the copy is good
+    fingerprint: str = ""
+
+
+@dataclass(frozen=True)
+class Errand:
+    """The end of a slow call about a forking pod."""
+
+    container: str
+    problem: Problem | None = None
 
 
 @dataclass(frozen=True)
@@ -97,6 +140,10 @@ class Snapshot:
     problems: list[Problem] = field(default_factory=list)  # with finding or making rollout pods
     strays: list[Pod] = field(default_factory=list)  # opted in, but in no rollout
     strikes: Strikes = Strikes()
+    helpers: Mapping[str, Helper] = field(default_factory=dict)  # by replica key
+    forks: Mapping[str, Fork] = field(default_factory=dict)  # these three by pod UID
+    checks: Mapping[str, Errand] = field(default_factory=dict)
+    rescues: Mapping[str, Errand] = field(default_factory=dict)
 
     @property
     def time(self) -> datetime:

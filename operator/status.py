@@ -1,12 +1,22 @@
 """Describes a pass as the resource's status."""
 
+from collections.abc import Sequence
+
 from weightsync.contract import UpdateReport
 from weightsync.errors import Problem
 from weightsync.operator.conditions import conditions_for
 from weightsync.operator.gates import is_stuck
 from weightsync.operator.plan import Plan
-from weightsync.operator.resource import GroupLease, JobLease, Lagging, PastUpdate, Phase, Status
-from weightsync.operator.snapshot import Replica, Snapshot
+from weightsync.operator.resource import (
+    ForkLease,
+    GroupLease,
+    JobLease,
+    Lagging,
+    PastUpdate,
+    Phase,
+    Status,
+)
+from weightsync.operator.snapshot import Helper, Replica, Snapshot
 from weightsync.operator.versions import refusal_of
 
 _MAX_LAGGING, _MAX_HISTORY = 20, 10
@@ -14,7 +24,12 @@ _SILENT_SECONDS = 30  # a busy engine may miss one probe
 
 
 def next_status(
-    snapshot: Snapshot, plan: Plan, attempt: int, job: JobLease | None, groups: list[GroupLease]
+    snapshot: Snapshot,
+    plan: Plan,
+    attempt: int,
+    job: JobLease | None,
+    groups: list[GroupLease],
+    forks: Sequence[ForkLease] = (),
 ) -> Status:
     before, replicas = snapshot.resource.status, snapshot.replicas
     updated = sum(_is_updated(snapshot, plan, replica) for replica in replicas)
@@ -33,6 +48,7 @@ def next_status(
         attempt=attempt,
         job=job,
         groups=groups,
+        forks=list(forks),
         conditions=conditions_for(snapshot, plan.versions, updated, lagging),
     )
 
@@ -43,16 +59,21 @@ def _is_updated(snapshot: Snapshot, plan: Plan, replica: Replica) -> bool:
     since = replica.probe.silent_since
     silent = since is not None and snapshot.now - since >= _SILENT_SECONDS
     return replica.serves(plan.versions.target) and not (
-        changing or silent or is_stuck(snapshot, replica)
+        changing or silent or replica.asleep or is_stuck(snapshot, replica)
     )
 
 
 def _lagging(snapshot: Snapshot, plan: Plan, replica: Replica) -> Lagging | None:
     behind = not _is_updated(snapshot, plan, replica) and (plan.versions.target or replica.record)
-    problem = replica.probe.problem or replica.notes.problem
+    helper = snapshot.helpers.get(replica.key, Helper()) if behind else Helper()
+    problem = replica.probe.problem or helper.problem or replica.notes.problem
     if not behind and not problem:
         return None
-    group, refusal = snapshot.group_of.get(replica.key), refusal_of(replica, plan.versions.offered)
+    group, refusal = (
+        snapshot.group_of.get(replica.key),
+        refusal_of(plan.versions, replica, plan.versions.offered),
+    )
+    fork = snapshot.forks.get(replica.pod.uid)
     phase: Phase = "Waiting"
     if snapshot.is_updating(replica) or any(replica in d.members for d in plan.deliver):
         phase = "Updating"
@@ -65,6 +86,8 @@ def _lagging(snapshot: Snapshot, plan: Plan, replica: Replica) -> Lagging | None
         )
     elif group and group.phase in ("Starting", "Listening"):
         phase = "Joining"
+    elif fork and fork.phase != "Abandoned":
+        phase = "Forking"
     elif replica.probe.facts is None:
         phase = "Starting"
     before = {entry.pod: entry for entry in snapshot.resource.status.lagging}.get(replica.pod.name)
@@ -85,7 +108,7 @@ def _past_update(report: UpdateReport) -> PastUpdate:
         version=report.order.version.name,
         pods=len(outcomes),
         outcome=min(results, key=["Failed", "Refused", "Untouched", "Updated"].index),
-        evidence=min(evidence, key=["Labelled", "Checksummed", None].index),
+        evidence=min(evidence, key=["Acknowledged", "Labelled", "Checksummed", None].index),
         bytes=report.bytes,
         seconds=round(report.seconds, 3),
         longest_pause=round(max(each.pause_seconds for each in outcomes), 3),

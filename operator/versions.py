@@ -1,12 +1,12 @@
 """Decides which version is the target, and which one each replica should load now."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from weightsync.contract import SourceOrder, VersionInfo
 from weightsync.errors import Problem
-from weightsync.operator.groups import is_fit
-from weightsync.operator.pods import Record
-from weightsync.operator.resource import VersionRef
+from weightsync.operator.groups import Want, is_fit
+from weightsync.operator.pods import BOOT_WEIGHTS, Record
+from weightsync.operator.resource import BaseRef, VersionRef
 from weightsync.operator.snapshot import Replica, Snapshot
 
 _STRIKES, _FIRST_REST_SECONDS, _LONGEST_REST_SECONDS = 3, 60.0, 1800.0
@@ -22,12 +22,19 @@ class Versions:
     )  # for a replica that has no whole version and cannot have the target
     ever_served: bool
     source: SourceOrder  # what the job should be looking for
+    bases: dict[str, str] = field(default_factory=dict)  # the digest beneath each adapter, by stamp
+    wholes: dict[str, VersionInfo] = field(default_factory=dict)  # that the job holds, by digest
 
 
 def choose_versions(snapshot: Snapshot) -> Versions:
     spec, current = snapshot.resource.spec, snapshot.resource.status.current
-    target, served = _target(snapshot), _last_served(snapshot)
+    target, served = choose_target(snapshot), _last_served(snapshot)
     offered, fallback = _held(snapshot, target), _held(snapshot, served)
+    source = snapshot.source
+    bases = {stamp: base.digest for stamp, base in source.bases.items()} if source else {}
+    for info, version in ((fallback, served), (offered, target)):
+        if info and version:
+            bases[info.stamp] = _base_of(version)
     refused: set[str] = set()
     if fallback is None and spec.pinned is None:  # then an earlier step is better than none
         refused = {
@@ -35,6 +42,7 @@ def choose_versions(snapshot: Snapshot) -> Versions:
         }
         fallback = snapshot.source.earlier if snapshot.source else None
     keep = {each.digest: each.name for each in (current, served, target) if each}
+    keep |= {each.base.digest: each.base.name for each in (current, target) if each and each.base}
     return Versions(
         target=target,
         offered=offered,
@@ -42,10 +50,12 @@ def choose_versions(snapshot: Snapshot) -> Versions:
         fallback=fallback,
         ever_served=served is not None,
         source=SourceOrder(spec.source.path, spec.pinned, keep, sorted(refused)),
+        bases=bases,
+        wholes={each.digest: each for each in source.held if not each.adapter} if source else {},
     )
 
 
-def wanted_by(snapshot: Snapshot, versions: Versions, replica: Replica) -> VersionInfo | None:
+def wanted_by(snapshot: Snapshot, versions: Versions, replica: Replica) -> Want | None:
     if snapshot.deleting or snapshot.job.retiring:
         return None
     if not is_fit(replica, snapshot.now) or replica.serves(versions.target):
@@ -54,19 +64,49 @@ def wanted_by(snapshot: Snapshot, versions: Versions, replica: Replica) -> Versi
         None if versions.withheld else versions.offered,
         None if replica.certain else versions.fallback,
     )
-    return next((each for each in choices if each and not refusal_of(replica, each)), None)
+    for version in choices:
+        if version and not refusal_of(versions, replica, version):
+            base = versions.bases.get(version.stamp, BOOT_WEIGHTS)
+            lacks_base = version.adapter and base != replica.base
+            return Want(version, versions.wholes[base] if lacks_base else None)
+    return None
 
 
-def refusal_of(replica: Replica, version: VersionInfo | None) -> Problem | None:
-    return replica.notes.refusals.get(version.stamp) if version else None
+def refusal_of(versions: Versions, replica: Replica, version: VersionInfo | None) -> Problem | None:
+    if version is None:
+        return None
+    base = versions.bases.get(version.stamp, BOOT_WEIGHTS)
+    if version.adapter and base != replica.base and base not in versions.wholes:
+        if base != BOOT_WEIGHTS:
+            return Problem("VersionUnavailable", "the source no longer holds this adapter's base")
+        message = "this adapter lies on boot weights, and the pod's are gone: restart the pod"
+        return Problem("VersionRefused", message)
+    return replica.notes.refusals.get(version.stamp)
 
 
-def _target(snapshot: Snapshot) -> VersionRef | None:
-    target, chosen = snapshot.resource.status.target, snapshot.source and snapshot.source.chosen
-    if not chosen or (target and (target.name, target.digest) == (chosen.name, chosen.digest)):
+def choose_target(snapshot: Snapshot) -> VersionRef | None:
+    target, source = snapshot.resource.status.target, snapshot.source
+    if not (source and (chosen := source.chosen)):
         return target
-    sequence = target.sequence + 1 if target else 1
-    return VersionRef(name=chosen.name, digest=chosen.digest, sequence=sequence)
+    base: VersionInfo | VersionRef | BaseRef | None = None
+    if chosen.adapter and not (base := source.bases.get(chosen.stamp)) and target:
+        # With no whole step before it, an adapter goes on the last whole target.
+        base = target.base if target.adapter else target
+        base = None if base and base.name in source.merged else base
+    new = VersionRef(
+        name=chosen.name,
+        digest=chosen.digest,
+        sequence=target.sequence if target else 0,
+        adapter=snapshot.resource.adapter_name if chosen.adapter else None,
+        base=BaseRef(name=base.name, digest=base.digest) if base else None,
+    )
+    return target if new == target else new.model_copy(update={"sequence": new.sequence + 1})
+
+
+def _base_of(version: VersionRef | Record) -> str:
+    if isinstance(version, Record):
+        return version.base
+    return version.base.digest if version.base else BOOT_WEIGHTS
 
 
 def _last_served(snapshot: Snapshot) -> VersionRef | Record | None:

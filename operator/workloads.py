@@ -3,9 +3,10 @@
 import copy
 import hashlib
 import json
+import re
 
 from weightsync.engines import DRIVERS
-from weightsync.errors import Problem
+from weightsync.errors import Problem, SyncError
 from weightsync.operator.kube import ApiError, Kube
 from weightsync.operator.pods import Json
 from weightsync.operator.resource import (
@@ -14,6 +15,9 @@ from weightsync.operator.resource import (
     NAME_LABEL,
     READY_GATE,
     ROLE_LABEL,
+    SEED_ANNOTATION,
+    SEED_CONTAINER,
+    SEED_FILE,
     TRAINER_ROLE,
     VERSION,
     Rollout,
@@ -23,6 +27,7 @@ from weightsync.operator.resource import (
 )
 
 _SPEC_HASH = f"{GROUP}/spec-hash"
+WAIT_FOR_SEED = f"for i in $(seq 600); do [ -s {SEED_FILE} ] && break; sleep 1; done"
 
 
 def role_of(workload: Workload) -> str:
@@ -55,6 +60,9 @@ def keep_deployments(kube: Kube, resource: WeightSync) -> list[Problem]:
     for name, workload in declared.items():
         try:
             wanted = deployment_for(resource, name, workload)
+        except SyncError as error:
+            problems.append(Problem("InvalidSpec", f"rollout {role_of(workload)}: {error}"))
+            continue
         except (AttributeError, LookupError, TypeError) as error:
             message = (
                 f"the template of {role_of(workload)} is not a pod template with its container"
@@ -135,9 +143,39 @@ def _equip(pod: Json, container: Json, rollout: Rollout) -> None:
     if rollout.api_key_secret_ref and driver.api_key_variable not in (None, *given):
         source = {"secretKeyRef": rollout.api_key_secret_ref.to_json()}
         container["env"].append({"name": driver.api_key_variable, "valueFrom": source})
-    health = {
-        "httpGet": {"path": driver.health_path, "port": rollout.engine_port},
-        "timeoutSeconds": 5,
-    }
+    health: Json = {"tcpSocket": {"port": rollout.engine_port}, "timeoutSeconds": 5}
+    if driver.health_path:
+        health["httpGet"] = {**health.pop("tcpSocket"), "path": driver.health_path}
     container.setdefault("startupProbe", {**health, "periodSeconds": 2, "failureThreshold": 1800})
     container.setdefault("readinessProbe", {**health, "periodSeconds": 5})
+    if rollout.bootstrap == "Seed":
+        _equip_for_seed(pod, container)
+
+
+def _equip_for_seed(pod: Json, container: Json) -> None:
+    if any(each["name"] == SEED_CONTAINER for each in pod.get("initContainers") or ()):
+        return
+    words = [*container.get("command", ()), *container.get("args", ())]
+    if not any(SEED_FILE in word for word in words):
+        # Added arguments would not reach SGLang from behind a shell, and it takes only one file.
+        if not words or any(re.fullmatch(r"-[a-z]*c|--config(=.*)?", word) for word in words):
+            message = f"for bootstrap: Seed, give SGLang --config {SEED_FILE}, and no other file"
+            raise SyncError("InvalidSpec", message)
+        container["args"] = [*container.get("args", ()), "--config", SEED_FILE]
+    folder, _, name = SEED_FILE.rpartition("/")
+    field = {"fieldPath": f"metadata.annotations['{SEED_ANNOTATION}']"}
+    pod.setdefault("volumes", []).append(
+        {"name": SEED_CONTAINER, "downwardAPI": {"items": [{"path": name, "fieldRef": field}]}}
+    )
+    mount = {"name": SEED_CONTAINER, "mountPath": folder, "readOnly": True}
+    container.setdefault("volumeMounts", []).append(mount)
+    # With the engine's own settings, it passes the same quotas and policies.
+    shared = ("image", "imagePullPolicy", "resources", "securityContext")
+    pod.setdefault("initContainers", []).append(
+        {
+            **{key: container[key] for key in shared if key in container},
+            "name": SEED_CONTAINER,
+            "command": ["sh", "-c", WAIT_FOR_SEED],
+            "volumeMounts": [mount],
+        }
+    )

@@ -16,12 +16,24 @@ os.environ.pop("KUBECONFIG", None)
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     """Three tiny Llamas of one architecture, saved by transformers: boot, a and b."""
-    from tests.models import save_llama
+    from tests.models import save_llama, with_tokenizer
 
     root = tmp_path_factory.mktemp("models")
-    save_llama(root / "boot", seed=0)
+    with_tokenizer(save_llama(root / "boot", seed=0))
     save_llama(root / "a", seed=1, max_shard_size="100KB")
     save_llama(root / "b", seed=2)
+    return root
+
+
+@pytest.fixture(scope="session")
+def adapters(tmp_path_factory, models):
+    """Saved by PEFT: x on every linear layer, and y with another rank and scale on a few."""
+    from tests.models import save_adapter
+
+    root = tmp_path_factory.mktemp("adapters")
+    save_adapter(root / "x", models / "boot", seed=1)
+    few = {"target_modules": ["q_proj", "v_proj"], "r": 16, "use_rslora": True}
+    save_adapter(root / "y", models / "boot", seed=2, **few)
     return root
 
 

@@ -5,8 +5,11 @@ import shutil
 import socket
 
 import torch
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer, pre_tokenizers
+from tokenizers.models import WordLevel
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from weightsync.store import seal
 from weightsync.torchjobs.layouts.hf import open_checkpoint
@@ -36,6 +39,29 @@ def save_llama(
             if parameter.ndim == 1:
                 parameter.add_(0.2 * torch.randn_like(parameter))
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
+    return folder
+
+
+def save_adapter(folder, base, seed, **settings):
+    """With no seed, it is as PEFT makes it before training, and changes nothing."""
+    torch.manual_seed(seed or 0)
+    settings = {"r": 8, "lora_alpha": 16, "target_modules": "all-linear", **settings}
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(base), LoraConfig(**settings))
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name and seed is not None:
+            torch.nn.init.normal_(parameter, std=0.2)
+    model.save_pretrained(folder)
+    return folder
+
+
+def with_tokenizer(folder):
+    """The word `t7` is token 7. ms-swift takes only text."""
+    vocabulary = {"<unk>": 0, "<bos>": 1, "<eos>": 2}
+    vocabulary |= {f"t{n}": n for n in range(3, TINY["vocab_size"])}
+    words = Tokenizer(WordLevel(vocabulary, unk_token="<unk>"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    special = {"unk_token": "<unk>", "eos_token": "<eos>"}
+    PreTrainedTokenizerFast(tokenizer_object=words, **special).save_pretrained(folder)
     return folder
 
 
@@ -78,8 +104,9 @@ def holds(double, folder):
     return same_bytes(double.model.tensors, tensors_in(folder))
 
 
-def greedy_tokens(folder, prompt, count):
+def greedy_tokens(folder, prompt, count, adapter=None):
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = PeftModel.from_pretrained(model, adapter) if adapter else model
     tokens = torch.tensor([prompt])
     with torch.no_grad():
         for _ in range(count):

@@ -5,14 +5,14 @@ import shutil
 import tempfile
 from pathlib import Path
 
-import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from weightsync.errors import SyncError
 from weightsync.manifest import natural_order
 from weightsync.store import Checkpoint, Progress, StoredTensor
-from weightsync.torchjobs.layouts import hf
+from weightsync.torchjobs.layouts import hf, peft
+from weightsync.torchjobs.tensors import to_torch
 
 SHARD_BYTES = 2 << 30
 _COMPANIONS = ("*.json", "*.jinja", "*.model", "*.py", "*.tiktoken", "*.txt")
@@ -31,7 +31,11 @@ def export(
         with tempfile.TemporaryDirectory(prefix=".export-", dir=out.parent) as scratch:
             folder = Path(scratch, "model")
             folder.mkdir()
-            _write_weights(checkpoint, folder, progress, shard_bytes)
+            if checkpoint.layout == "peft":
+                tensors = {peft.PREFIX + name: each for name, each in checkpoint.tensors.items()}
+                _write_file(tensors, folder / peft.WEIGHTS)
+            else:
+                _write_weights(checkpoint, folder, progress, shard_bytes)
             _copy_companions(checkpoint.folder, folder)
             checkpoint.require_intact()
             folder.rename(out)
@@ -55,8 +59,7 @@ def _write_weights(
     file_of: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         name = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else hf.SINGLE
-        save_file({t.spec.name: _read(t) for t in shard}, folder / name, metadata={"format": "pt"})
-        (folder / name).chmod(folder.stat().st_mode & 0o666)  # the library ignores the umask
+        _write_file({tensor.spec.name: tensor for tensor in shard}, folder / name)
         file_of |= {tensor.spec.name: name for tensor in shard}
         done += sum(tensor.spec.nbytes for tensor in shard)
         progress(done, total)
@@ -65,11 +68,9 @@ def _write_weights(
         (folder / hf.INDEX).write_text(json.dumps(index, indent=2) + "\n")
 
 
-def _read(stored: StoredTensor) -> torch.Tensor:
-    tensor = torch.empty(stored.spec.shape, dtype=getattr(torch, stored.spec.dtype))
-    if stored.spec.nbytes:
-        stored.read_into(tensor.view(-1).view(torch.uint8).numpy().data)
-    return tensor
+def _write_file(tensors: dict[str, StoredTensor], path: Path) -> None:
+    save_file({name: to_torch(each) for name, each in tensors.items()}, path, {"format": "pt"})
+    path.chmod(path.parent.stat().st_mode & 0o666)  # the library ignores the umask
 
 
 def _copy_companions(source: Path, target: Path) -> None:

@@ -10,14 +10,13 @@ from typing import Any
 
 from weightsync.contract import GroupOrder, GroupState, Outcome, UpdateOrder, UpdateReport
 from weightsync.errors import Problem, SyncError
-from weightsync.store import Version
-from weightsync.torchjobs.readback import Predictor
-from weightsync.torchjobs.receiver import Receiver
+from weightsync.torchjobs.receiver import Cargo, Receiver
 from weightsync.torchjobs.sender import Sender
 from weightsync.torchjobs.update import Update, for_each
 
 log = logging.getLogger(__name__)
-_Work = tuple[UpdateOrder, Version, Predictor]
+_Work = tuple[UpdateOrder, Cargo]
+_DRAIN_SECONDS = 60.0
 
 
 class Group:
@@ -39,10 +38,23 @@ class Group:
             receiver.proven = False
         threading.Thread(target=self._live, daemon=True).start()
 
-    def update(self, order: UpdateOrder, version: Version, predictor: Predictor) -> None:
+    def update(self, order: UpdateOrder, cargo: Cargo) -> None:
         self._require(self.state.phase == "Ready")
         self._set(phase="Updating", running=order)
-        self._work.put((order, version, predictor))
+        self._work.put((order, cargo))
+
+    def drained(self) -> None:
+        if self.state.drain:
+            self._set(drain="Done")
+
+    def _await_drain(self, timeout: float) -> None:
+        with self._lock:
+            self._set(drain="Asked")
+            if not self._lock.wait_for(
+                lambda: self.state.drain == "Done", min(timeout, _DRAIN_SECONDS)
+            ):
+                self._set(drain=None)
+                raise SyncError("UpdateInterrupted", "the operator did not drain the pod in time")
 
     def close(self) -> None:
         self._require(self.state.phase != "Updating")
@@ -98,7 +110,7 @@ class Group:
         if work is None:
             return
         try:
-            report = Update(*work, sender, self._receivers).run()
+            report = Update(*work, sender, self._receivers, drain=self._await_drain).run()
         except Exception as error:
             log.exception("The update crashed")
             sender.kill()
@@ -106,4 +118,6 @@ class Group:
                 "Failed", problem=Problem("SenderFailed", f"the job failed: {error!r}")
             )
             report = UpdateReport(work[0], {each.member.key: unknown for each in self._receivers})
-        self._set(phase="Ready" if sender.alive else "Broken", running=None, last=report)
+        self._set(
+            phase="Ready" if sender.alive else "Broken", running=None, last=report, drain=None
+        )

@@ -4,14 +4,22 @@ import logging
 import threading
 from collections import OrderedDict
 
-from weightsync.contract import GroupOrder, JobState, SourceOrder, SourceState, UpdateOrder
+from weightsync.contract import (
+    ForkOrder,
+    GroupOrder,
+    JobState,
+    SourceOrder,
+    SourceState,
+    UpdateOrder,
+)
 from weightsync.engines import DRIVERS
 from weightsync.errors import Problem, SyncError
-from weightsync.store import Version
+from weightsync.torchjobs.fork import Fork
 from weightsync.torchjobs.groups import Group
 from weightsync.torchjobs.readback import Predictor
-from weightsync.torchjobs.receiver import Receiver
+from weightsync.torchjobs.receiver import Cargo, Receiver
 from weightsync.torchjobs.source import FolderSource
+from weightsync.torchjobs.staging import Stage
 
 log = logging.getLogger(__name__)
 _SCAN_SECONDS = 0.25
@@ -21,11 +29,13 @@ _SPARE_RECEIVERS = 64  # remembered beyond those in groups, so that regrouping l
 class Job:
     def __init__(self) -> None:
         self.stopped = threading.Event()
+        self.stage = Stage()
+        self.fork: Fork | None = None
         self._lock = threading.Condition()
         self._revision = self._attempt = 0
         self._groups: dict[int, Group] = {}
         self._receivers: OrderedDict[str, Receiver] = OrderedDict()
-        self._predictor: tuple[Version, Predictor] | None = None
+        self._predictor: Predictor | None = None
         self._source = FolderSource()
         self._source_order: SourceOrder | None = None
         self._source_state: SourceState | None = None
@@ -37,7 +47,10 @@ class Job:
         with self._lock:
             self._lock.wait_for(lambda: self._revision > after, wait)
             groups = [group.state for group in self._groups.values()]
-            return JobState(self._revision, self._attempt, self._source_state, groups)
+            fork = self.fork.state if self.fork else None
+            return JobState(
+                self._revision, self._attempt, self._source_state, groups, self.stage.path, fork
+            )
 
     def follow(self, order: SourceOrder) -> None:
         self._source_order = order
@@ -69,11 +82,32 @@ class Job:
         with self._lock:
             self._accept(order.attempt)
             version = self._source.get(order.version)
-            if version is None or order.group not in self._groups:
+            whole = self._source.get(order.whole) if order.whole else None
+            if not version or (order.whole and not whole) or order.group not in self._groups:
                 raise SyncError("CommandRefused", "the version or the group is gone")
-            if not self._predictor or self._predictor[0] is not version:
-                self._predictor = version, Predictor(version)
-            self._groups[order.group].update(order, *self._predictor)
+            if whole and not (self._predictor and self._predictor.version is whole):
+                self._predictor = Predictor(whole)
+            cargo = Cargo(
+                self._predictor if whole else None, version if order.version.adapter else None
+            )
+            self._groups[order.group].update(order, cargo)
+
+    def drained(self, attempt: int) -> None:
+        with self._lock:
+            for group in self._groups.values():
+                if group.state.running and group.state.running.attempt == attempt:
+                    group.drained()
+
+    def expect_fork(self, order: ForkOrder) -> None:
+        with self._lock:
+            if self.fork and self.fork.state.order == order:
+                return
+            if self.fork and self.fork.state.phase == "Copying":
+                raise SyncError("CommandRefused", "a fork is running")
+            if self.fork:
+                self.fork.cancel()
+            self.fork = Fork(order, self._changed, self._lock)
+            self._changed()
 
     def close(self, group: int) -> None:
         with self._lock:
@@ -85,6 +119,7 @@ class Job:
         with self._lock:
             if self.state().busy:
                 raise SyncError("CommandRefused", "an update is running")
+            self.stage.clear()
             self.stopped.set()
 
     def _accept(self, attempt: int) -> None:

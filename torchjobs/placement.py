@@ -10,20 +10,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from weightsync.engines.blueprint import Blueprint, Parameter
+from weightsync.engines.blueprint import FUSED, Blueprint, Parameter
 from weightsync.errors import SyncError, some_of
 from weightsync.manifest import PLAIN_FLOATS, Manifest, TensorSpec
 from weightsync.packing import sending_order
 from weightsync.torchjobs.experts import expert_faults
-from weightsync.torchjobs.layer_sizes import sized
+from weightsync.torchjobs.layer_sizes import filled_in, is_known_family
 from weightsync.torchjobs.model_config import config_faults
 from weightsync.torchjobs.sharding import Recipe, recipe_for, shape_faults
 
-_FUSED = {
-    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
-    "gate_up_proj": ("gate_proj", "up_proj"),
-    "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
-}
 _USUAL = re.compile(
     r"(lm_head|model\.(embed_tokens|norm|layers\.\d+\.("
     r"self_attn\.((qkv|[qkvo])_proj|[qk]_norm)|mlp\.(gate_up|gate|up|down)_proj|\w+_layernorm"
@@ -53,19 +48,18 @@ def role_of(name: str) -> str:
 
 def place(blueprint: Blueprint, manifest: Manifest, previous: Manifest | None) -> Placement:
     """Raises SyncError naming the faults. `previous` is the version that this engine last took."""
-    if not blueprint.sized:
-        blueprint = sized(blueprint, manifest.config)
+    blueprint = filled_in(blueprint, manifest, previous)
     unused = _unused(manifest.config)
     tensors = {name: each for name, each in manifest.tensors.items() if not unused.search(name)}
     names = {parameter.name for parameter in blueprint.parameters}
-    usual = all(_USUAL.fullmatch(name) or _MIXTURE.search(name) for name in names)
+    usual = _is_usual(blueprint, manifest.config)
     faults = config_faults(blueprint, manifest, previous, usual=usual)
 
     if _EMBEDDING in names and _HEAD not in names and _HEAD in tensors:
         del tensors[_HEAD]
         if manifest.sha256[_HEAD] != manifest.sha256.get(_EMBEDDING):
             faults.append(f"the engine ties {_HEAD} to {_EMBEDDING}, but the version's differ")
-    finder = _Finder(tensors, names)
+    finder = Finder(tensors, names)
     sources = {name: finder.sources(name) for name in names}
     # A pipeline's last stage keeps its own copy of a tied embedding.
     if blueprint.pipelined and _HEAD not in tensors and manifest.config.get("tie_word_embeddings"):
@@ -95,6 +89,16 @@ def place(blueprint: Blueprint, manifest: Manifest, previous: Manifest | None) -
     return Placement(sending_order(tensors.values()), expectations)
 
 
+def _is_usual(blueprint: Blueprint, config: Mapping[str, Any]) -> bool:
+    parameters = blueprint.parameters
+    nothing_hidden = blueprint.complete or (
+        is_known_family(config) and not any(each.layer.quantised for each in parameters)
+    )
+    return nothing_hidden and all(
+        _USUAL.fullmatch(each.name) or _MIXTURE.search(each.name) for each in parameters
+    )
+
+
 def _unused(config: Mapping[str, Any]) -> re.Pattern[str]:
     """Matches tensors that engines do not load: old RoPE caches, and layers for drafting tokens."""
     patterns = [r"rotary_emb\.inv_freq$", r"^(model\.)?mtp(_layers)?\."]
@@ -105,7 +109,7 @@ def _unused(config: Mapping[str, Any]) -> re.Pattern[str]:
     return re.compile("|".join(patterns))
 
 
-class _Finder:
+class Finder:
     """Finds the version's names for the tensors that make up an engine's parameter."""
 
     def __init__(self, tensors: Mapping[str, TensorSpec], engine_names: set[str]) -> None:
@@ -132,7 +136,7 @@ class _Finder:
         if found:
             return self._experts.get(block, [f"{block}.experts.*"])
         *path, module, attribute = ["", *canonical.split(".")]
-        parts = [".".join([*path, part, attribute])[1:] for part in _FUSED.get(module, (module,))]
+        parts = [".".join([*path, part, attribute])[1:] for part in FUSED.get(module, (module,))]
         return [self._spelling.get(part, part) for part in parts]
 
 

@@ -26,32 +26,32 @@ class Predictor:
     """Checksums for one version, each worked out once however many engines need it."""
 
     def __init__(self, version: Version) -> None:
-        self._version = version
+        self.version = version
         self._known: dict[tuple[Recipe, str], str] = {}
         self._lock = threading.Lock()
 
     def stored_dtype(self, recipe: Recipe) -> str:
-        return self._version.manifest.tensors[recipe.cuts[0].tensor].dtype
+        return self.version.manifest.tensors[recipe.cuts[0].tensor].dtype
 
     def sources(self, recipe: Recipe) -> list[str]:
-        return [self._version.manifest.sha256[cut.tensor] for cut in recipe.cuts]
+        return [self.version.manifest.sha256[cut.tensor] for cut in recipe.cuts]
 
     def checksums(self, wanted: list[tuple[Recipe, str]]) -> list[str]:
         """The SHA-256 of each recipe's elements, once the engine has cast them to the dtype."""
         with self._lock, ThreadPoolExecutor(WORKERS) as pool:
             new = [*{pair for pair in wanted if pair not in self._known}]
             if hashed := dict(zip(new, pool.map(lambda pair: self._hash(*pair), new), strict=True)):
-                self._version.checkpoint.require_intact()
+                self.version.checkpoint.require_intact()
                 self._known |= hashed
             return [self._known[pair] for pair in wanted]
 
     def _hash(self, recipe: Recipe, dtype: str) -> str:
         name = recipe.cuts[0].tensor
         if recipe == Recipe((Cut(name),)) and dtype == self.stored_dtype(recipe):
-            return self._version.manifest.sha256[name]
+            return self.version.manifest.sha256[name]
         digest = hashlib.sha256()
         for cut in recipe.cuts:
-            tensor = self._version.checkpoint.tensors[cut.tensor]
+            tensor = self.version.checkpoint.tensors[cut.tensor]
             for block in _blocks(tensor, cut):
                 digest.update(_cast(block, tensor.spec.dtype, dtype))
         digest.update(bytes(recipe.zeros * ITEM_SIZES[dtype]))
@@ -107,7 +107,7 @@ class Verifier:
     _pairs: _Pairs = field(default_factory=dict)  # of the last update
 
     def _checkable(self, expectations: list[Expectation]) -> list[Expectation]:
-        if self.kind == "opaque":
+        if self.kind not in _DIGITS:
             return []
         return [
             e

@@ -3,12 +3,13 @@
 import time
 from dataclasses import dataclass
 
-from weightsync.contract import Evidence, InFlight, Member
-from weightsync.engines.base import HALF_LOADED, Engine
+from weightsync.contract import Evidence, Member, UpdateOrder
+from weightsync.engines.base import ADAPTER_HALF_LOADED, HALF_LOADED, Engine, Pulse
 from weightsync.engines.blueprint import Blueprint
 from weightsync.errors import SyncError
-from weightsync.manifest import Manifest
+from weightsync.manifest import Manifest, TensorSpec
 from weightsync.store import Version
+from weightsync.torchjobs.adapter_fit import require_fit
 from weightsync.torchjobs.placement import Placement, place
 from weightsync.torchjobs.readback import Predictor, Verifier
 
@@ -18,56 +19,98 @@ def remaining(deadline: float) -> float:
 
 
 @dataclass(frozen=True)
-class Admission:
-    """Proof that an engine can take a version, and the means to check that it did."""
+class Cargo:
+    """What one update loads: whole weights, an adapter, or both."""
 
-    placement: Placement
-    predictor: Predictor
-    verifier: Verifier
-    was_serving: bool
+    predictor: Predictor | None
+    adapter: Version | None = None
+
+    @property
+    def whole(self) -> Version | None:
+        return self.predictor.version if self.predictor else None
+
+
+@dataclass(frozen=True)
+class Admission:
+    """Proof that an engine can take a cargo."""
+
+    placement: Placement | None  # of the whole weights
+    pulse: Pulse
+    has_lora: bool
+    dropping: list[str]  # adapters to unload
+
+    @property
+    def was_serving(self) -> bool:
+        return not (self.pulse.paused or self.pulse.torn)
 
 
 class Receiver:
     def __init__(self, member: Member, engine: Engine) -> None:
         self.member, self.engine = member, engine
         self.proven = False  # its last update, in its present group, went through
+        self.may_hold_adapter = True
+        self.rehearsed: set[frozenset[TensorSpec]] = set()
         self._model: tuple[Blueprint, Verifier] | None = None
         self._loaded: Manifest | None = None
 
-    def admit(self, version: Version, predictor: Predictor, deadline: float) -> Admission:
+    def admit(self, order: UpdateOrder, cargo: Cargo, deadline: float) -> Admission:
         """Does all that can be done without touching the engine."""
         if not self.proven:
             self.engine.require_sound()  # also fails in seconds if the engine is frozen
         self.proven = False
+        pulse = self.engine.pulse()
+        if pulse.sleep_level:  # reading its weights would crash it, let alone writing them
+            raise SyncError("EngineAsleep", f"{self.member.url} is asleep: call its /wake_up")
         if self._model is None:
             blueprint = self.engine.blueprint(remaining(deadline))
             self._model = blueprint, Verifier(blueprint.dtype, blueprint.checksum_kind)
         blueprint, verifier = self._model
-        placement = place(blueprint, version.manifest, self._loaded)
-        verifier.prepare(placement.expectations, predictor)
-        pulse = self.engine.pulse()
-        return Admission(
-            placement, predictor, verifier, not pulse.paused and pulse.label != HALF_LOADED
-        )
+        placement, base, support = None, self._loaded, self.engine.adapter_support()
+        if cargo.predictor:
+            base = cargo.predictor.version.manifest
+            placement = place(blueprint, base, self._loaded)
+            verifier.prepare(placement.expectations, cargo.predictor)
+        elif pulse.label == HALF_LOADED:
+            raise SyncError("VersionRefused", "its weights are half loaded, so it needs whole ones")
+        names = {order.adapter_name, *order.old_adapter_names}
+        if cargo.adapter:
+            if support is None:
+                message = f"it takes no adapters: start {self.engine.product} with"
+                raise SyncError("VersionRefused", f"{message} {self.engine.lora_flags}")
+            require_fit(blueprint, support, cargo.adapter.manifest, base)
+            names -= {order.adapter_name} if support.swaps_in_place else set()
+        dropping = sorted(names.intersection(support.loaded)) if support else []
+        return Admission(placement, pulse, support is not None, dropping)
 
-    def pause(self, in_flight: InFlight, deadline: float) -> None:
-        self.engine.pause(in_flight, remaining(deadline))
+    def pause(self, order: UpdateOrder, admission: Admission, deadline: float) -> None:
+        if admission.dropping:
+            self._mark_torn(admission)
+        self.engine.pause(order.in_flight, remaining(deadline), admission.dropping)
 
-    def begin(self, deadline: float) -> None:
-        self.engine.set_label(HALF_LOADED)
-        self.engine.begin(remaining(deadline))
+    def begin(self, admission: Admission, deadline: float) -> None:
+        self._mark_torn(admission)
+        if admission.placement:
+            self.engine.begin(remaining(deadline))
 
-    def complete(self, version: Version, admission: Admission, deadline: float) -> Evidence:
-        """Resumes the engine only if its weights pass the read-back."""
-        self.engine.finish(remaining(deadline))
-        actual = self.engine.checksums(remaining(deadline))
-        expectations = admission.placement.expectations
-        evidence = admission.verifier.verify(expectations, admission.predictor, actual)
-        if evidence != "Checksummed":
-            version.checkpoint.require_intact()  # nothing else vouches for the unchecked bytes
-        self.engine.set_label(version.name)
-        self.engine.resume()
-        if (pulse := self.engine.pulse()).paused or pulse.label != version.name:
-            raise SyncError("EngineError", f"{self.member.url} did not resume on {version.name}")
-        self._loaded, self.proven = version.manifest, True
+    def _mark_torn(self, admission: Admission) -> None:
+        self.engine.set_label(HALF_LOADED if admission.placement else ADAPTER_HALF_LOADED)
+
+    def verify(self, predictor: Predictor, placement: Placement, deadline: float) -> Evidence:
+        assert self._model
+        verifier = self._model[1]
+        evidence: Evidence = "Labelled"
+        if verifier.kind != "none":
+            actual = self.engine.checksums(remaining(deadline))
+            evidence = verifier.verify(placement.expectations, predictor, actual)
+        if evidence != "Checksummed":  # nothing else vouches for the unchecked bytes
+            predictor.version.checkpoint.require_intact()
+        self._loaded = predictor.version.manifest
         return evidence
+
+    def resume(self, label: str) -> Pulse:
+        self.engine.set_label(label)
+        self.engine.resume()
+        if (pulse := self.engine.pulse()).paused or pulse.label not in (label, None):
+            raise SyncError("EngineError", f"{self.member.url} did not resume on {label}")
+        self.proven = True
+        return pulse

@@ -5,7 +5,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -53,9 +53,15 @@ class Sender:
         self._hear(time.monotonic() + self.order.join_seconds + 2, "JoinFailed", "form its group")
 
     def load(
-        self, tensors: Mapping[str, StoredTensor], buckets: list[Bucket], deadline: float
+        self,
+        tensors: Mapping[str, StoredTensor],
+        buckets: Sequence[Bucket],
+        deadline: float,
+        *,
+        request_each: bool = True,
     ) -> None:
-        self._tell((tensors, buckets))
+        """Unless `request_each`, the engine takes all the buckets in one request."""
+        self._tell((tensors, buckets, request_each))
         self._hear(deadline, "SenderFailed", "read its first buckets")
 
     def send(self, deadline: float, on_sent: Callable[[int], None]) -> None:

@@ -42,27 +42,57 @@ def _exit_with_parent() -> None:
 
 def _serve(parent: Connection) -> None:
     order: GroupOrder = parent.recv()
-    listener = _listen(order.host, order.port)
-
-    driver = DRIVERS[order.engine]
-    for name, value in driver.sender_environment.items():  # torch reads some as it is imported
+    kind = DRIVERS[order.engine].wire
+    listener = None
+    if kind == "engine_hosted":
+        _require_free(order.host, order.port)
+    else:
+        listener = _listen(order.host, order.port)
+    for name, value in order.environment.items():  # torch reads some as it is imported
         os.environ.setdefault(name, value)
 
     from weightsync.torchjobs.pipeline import Pipeline
+    from weightsync.torchjobs.wires.engine_hosted import EngineHosted
     from weightsync.torchjobs.wires.process_group import ProcessGroup
     from weightsync.torchjobs.wires.raw_nccl import RawNccl
 
-    device = _device(order.backend)
-    wire = RawNccl(device) if driver.wire == "raw_nccl" else ProcessGroup(device)
-    parent.send(listener.getsockname()[1])
-    wire.form(listener, order.world_size, order.join_seconds)
-    pipeline = Pipeline(device, wire.broadcast)
+    device, barrier = _device(order.backend), None
+    if listener:
+        wire = RawNccl(device) if kind == "raw_nccl" else ProcessGroup(device)
+        parent.send(listener.getsockname()[1])
+        wire.form(listener, order.world_size, order.join_seconds)
+    else:
+        wire = hosted = EngineHosted(device)
+        parent.send(order.port)
+        hosted.dial(order.host, order.port, order.world_size, order.join_seconds)
+        barrier = hosted.barrier
+    pipeline, barrier_each = Pipeline(device, wire.broadcast), True
+
+    def on_sent(nbytes: int) -> None:
+        if barrier and barrier_each:
+            barrier()
+        parent.send(nbytes)
+
     while True:
         parent.send(None)  # the last step is done
         if work := parent.recv():
-            pipeline.load(*work)
+            tensors, buckets, barrier_each = work
+            pipeline.load(tensors, buckets)
         else:
-            pipeline.send(parent.send)
+            pipeline.send(on_sent)
+            if barrier and not barrier_each:
+                barrier()
+
+
+def _require_free(host: str, port: int) -> None:
+    """An engine that cannot listen there would not say so."""
+    try:
+        socket.create_connection((host, port), timeout=10).close()
+    except ConnectionRefusedError:
+        return
+    except OSError as error:
+        raise SyncError("JoinFailed", f"cannot reach {host} port {port}: {error}") from error
+    raise SyncError("PortTaken", f"something listens on {host} port {port} already")
 
 
 def _listen(host: str, port: int) -> socket.socket:

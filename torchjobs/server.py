@@ -1,18 +1,28 @@
-"""A job's HTTP routes. Each needs the job's token and its owner's UID."""
+"""A job's HTTP routes. Each needs the job's token and its owner's UID, except those of a fork."""
 
 import hmac
 import re
 import socket
 import socketserver
+from dataclasses import dataclass
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 
 from weightsync import contract
-from weightsync.contract import GroupOrder, JobIdentity, JobState, SourceOrder, UpdateOrder
+from weightsync.contract import (
+    ForkOrder,
+    GroupOrder,
+    JobIdentity,
+    JobState,
+    SourceOrder,
+    UpdateOrder,
+)
 from weightsync.errors import Problem, SyncError
+from weightsync.torchjobs import fork
 from weightsync.torchjobs.job import Job
 
 _LONGEST_POLL_SECONDS = 60
+_MAX_ADAPTER_BYTES, _MAX_FORK_BYTES = 64 << 30, 64 << 10
 
 
 class JobServer(socketserver.ThreadingTCPServer):
@@ -26,6 +36,14 @@ class JobServer(socketserver.ThreadingTCPServer):
         super().__init__((identity.host, identity.port), _Handler)
 
 
+@dataclass(frozen=True)
+class _Success:
+    """A reply in SGLang's form."""
+
+    success: bool = True
+    message: str = ""
+
+
 class _Handler(BaseHTTPRequestHandler):
     server: JobServer
     timeout = 30
@@ -33,13 +51,15 @@ class _Handler(BaseHTTPRequestHandler):
     def _handle(self) -> None:
         identity = self.server.identity
         given = f"{self.headers.get('Authorization')} {self.headers.get(contract.OWNER_HEADER)}"
-        if not hmac.compare_digest(
+        forking = self.command == "POST" and self.path in (fork.OPEN, fork.SEND)
+        if not forking and not hmac.compare_digest(
             given.encode(), f"Bearer {identity.token} {identity.owner}".encode()
         ):
             self._reply(HTTPStatus.UNAUTHORIZED, Problem("CommandRefused", "wrong token or owner"))
             return
         try:
-            self._reply(HTTPStatus.OK, self._dispatch(f"{self.command} {self.path}", self._body()))
+            route = f"{self.command} {self.path}"
+            self._reply(HTTPStatus.OK, self._serve_fork() if forking else self._dispatch(route))
         except SyncError as error:
             self._reply(HTTPStatus.CONFLICT, error.problem)
         except ValueError as error:
@@ -47,14 +67,25 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_GET = do_PUT = do_POST = do_DELETE = _handle  # noqa: N815
 
-    def _body(self) -> bytes:
+    def _length(self, limit: int) -> int:
         length = int(self.headers.get("Content-Length", 0))
-        if not 0 <= length <= contract.MAX_MESSAGE_BYTES:
+        if not 0 <= length <= limit:
             raise ValueError(f"a body of {length} bytes is over the limit")
-        return self.rfile.read(length)
+        return length
 
-    def _dispatch(self, route: str, body: bytes) -> JobState:
+    def _serve_fork(self) -> _Success:
+        body = self.rfile.read(self._length(_MAX_FORK_BYTES))
+        if not (expected := self.server.job.fork):
+            raise SyncError("CommandRefused", "no fork is expected")
+        expected.handle(self.path, self.client_address[0], body)
+        return _Success()
+
+    def _dispatch(self, route: str) -> JobState:
         job = self.server.job
+        if route == "PUT /adapter":
+            job.stage.receive(self.rfile, self._length(_MAX_ADAPTER_BYTES))
+            return job.state()
+        body = self.rfile.read(self._length(contract.MAX_MESSAGE_BYTES))
         if poll := re.fullmatch(r"GET /state\?after=(-?\d+)&wait=(\d+)", route):
             return job.state(int(poll[1]), min(int(poll[2]), _LONGEST_POLL_SECONDS))
         if route == "PUT /source":
@@ -63,15 +94,23 @@ class _Handler(BaseHTTPRequestHandler):
             job.form(contract.decode(GroupOrder, body))
         elif route == "POST /updates":
             job.update(contract.decode(UpdateOrder, body))
+        elif update := re.fullmatch(r"POST /updates/(\d+)/drained", route):
+            job.drained(int(update[1]))
+        elif route.startswith("POST /adapter/"):
+            job.stage.commit(route.removeprefix("POST /adapter/"))
         elif group := re.fullmatch(r"DELETE /groups/(\d+)", route):
             job.close(int(group[1]))
+        elif route == "PUT /fork":
+            job.expect_fork(contract.decode(ForkOrder, body))
+        elif job.fork and route == f"POST /fork/{job.fork.state.order.id}":
+            job.fork.allow()
         elif route == "POST /stop":
             job.stop()
         else:
             raise ValueError("no such route")
         return job.state()
 
-    def _reply(self, status: HTTPStatus, message: JobState | Problem) -> None:
+    def _reply(self, status: HTTPStatus, message: JobState | Problem | _Success) -> None:
         body = contract.encode(message)
         try:
             self.send_response(status)

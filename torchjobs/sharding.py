@@ -32,7 +32,7 @@ def shape_faults(parameter: Parameter, parts: list[TensorSpec], *, exact: bool) 
     """Unless `exact`, the engine may transpose a weight or divide a fused one in its own way."""
     if parameter.layer.quantised or (len(parts) > 1 and not exact):
         return []
-    shapes = _whole_shapes(parameter, parts)
+    shapes = whole_shapes(parameter, parts)
     return [
         f"{part.name} has shape {list(part.shape)}, but the engine needs {list(shape)}"
         for part, shape in zip(parts, shapes or (), strict=shapes is not None)
@@ -46,7 +46,7 @@ def _differs_loosely(layer: Layer, given: _Shape, needed: _Shape) -> bool:
     return comparable and sorted(given) != sorted(needed)
 
 
-def _whole_shapes(parameter: Parameter, parts: list[TensorSpec]) -> list[_Shape] | None:
+def whole_shapes(parameter: Parameter, parts: list[TensorSpec]) -> list[_Shape] | None:
     layer, attribute = parameter.layer, parameter.name.rpartition(".")[2]
     if layer.kind == "other" or attribute not in ("weight", "bias"):
         return None

@@ -13,7 +13,7 @@ from pathlib import Path
 from weightsync.contract import MAX_REFUSED, SourceOrder, SourceState, VersionInfo
 from weightsync.errors import Problem, SyncError, some_of
 from weightsync.store import Checkpoint, Version, seal
-from weightsync.torchjobs.layouts import hf
+from weightsync.torchjobs.layouts import hf, peft
 from weightsync.torchjobs.layouts.run_folder import Candidate, list_candidates
 
 log = logging.getLogger(__name__)
@@ -22,16 +22,18 @@ log = logging.getLogger(__name__)
 SETTLE_SECONDS = 0.25
 # Every checkpoint is unfinished for a while. It is reported only once nothing more happens to it.
 REPORT_AFTER_SECONDS = 5.0
+_MAX_MERGED = 64
 
 # safetensors writes each file under a name that starts with .tmp.
-_WATCHED = re.compile(r"\.safetensors|^config\.json$|^\.tmp")
+_WATCHED = re.compile(r"\.safetensors|^(adapter_)?config\.json$|^\.tmp")
 
 _Listing = dict[str, tuple[int, int, int]]  # file name to inode, size and time of change
 
 
 def describe(version: Version) -> VersionInfo:
     identity = json.dumps([version.name, version.digest, version.manifest.config], sort_keys=True)
-    return VersionInfo(version.name, version.digest, hashlib.sha256(identity.encode()).hexdigest())
+    stamp = hashlib.sha256(identity.encode()).hexdigest()
+    return VersionInfo(version.name, version.digest, stamp, version.manifest.is_adapter)
 
 
 @dataclass
@@ -76,9 +78,18 @@ class FolderSource:
         earlier = None
         if chosen and chosen.stamp in order.refused and len(order.refused) < MAX_REFUSED:
             earlier = self._first_not_refused(order, candidates)
-        self._release(order, [chosen, earlier], candidates)
+        bases: dict[str, VersionInfo] = {}
+        merged: list[str] = []
+        for info in (each for each in (earlier, chosen) if each and each.adapter):
+            base, merged = _base_of(self._held[info].checkpoint, candidates)
+            try:
+                bases |= {info.stamp: self._take(base)} if base else {}
+            except SyncError as error:
+                message = f"the base of {info.name} cannot be used: {error}"
+                chosen, earlier, problem = None, None, Problem(error.problem.reason, message[:1000])
+        self._release(order, [chosen, earlier, *bases.values()], candidates)
         chosen, earlier = (each if each in self._held else None for each in (chosen, earlier))
-        return SourceState(order, chosen, [*self._held], problem, earlier)
+        return SourceState(order, chosen, [*self._held], problem, earlier, bases, merged)
 
     def _first_not_refused(
         self, order: SourceOrder, candidates: list[Candidate]
@@ -159,10 +170,26 @@ class FolderSource:
             self._sightings = {p: seen for p, seen in self._sightings.items() if p in paths}
 
 
+def _base_of(
+    adapter: Checkpoint, candidates: list[Candidate]
+) -> tuple[Candidate | None, list[str]]:
+    """The whole checkpoint beneath an adapter, and the names of some that cannot be."""
+    place = next((n for n, each in enumerate(candidates) if each.path == adapter.folder), None)
+    if place is None:
+        return None, []
+    whole = [each for each in candidates if hf.is_whole(each.path)]
+    # A model beside the steps is most often the last adapter, merged.
+    before = [each for each in candidates[place:] if each.is_step and each in whole]
+    named = [each for each in whole if each.path == Path(adapter.trained_on or "")]
+    others = [each.name for each in whole if each not in named + before]
+    return next(iter(named + before), None), others[-_MAX_MERGED:]
+
+
 def _listing(path: Path) -> _Listing:
     listing = {}
     with suppress(OSError):  # opening the checkpoint says what is wrong
-        for entry in [path] if path.is_file() else path.iterdir():
+        beside = [path.with_name(peft.CONFIG)] if path.name == peft.WEIGHTS else []
+        for entry in [path, *beside] if path.is_file() else path.iterdir():
             if _WATCHED.search(entry.name) or entry == path:
                 with suppress(FileNotFoundError):
                     stat = entry.stat()

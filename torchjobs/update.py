@@ -1,31 +1,30 @@
 """One update of one group, from the first check to the last resume."""
 
 import logging
-import threading
+import os
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import TypeVar
 
-from weightsync.contract import Outcome, Result, UpdateOrder, UpdateReport
+from weightsync.contract import Evidence, Outcome, Result, UpdateOrder, UpdateReport
+from weightsync.engines.base import Parcel
 from weightsync.errors import Problem, SyncError
-from weightsync.manifest import TensorSpec
-from weightsync.packing import Bucket, pack
 from weightsync.store import Progress, Version, no_progress
-from weightsync.torchjobs.readback import Predictor
-from weightsync.torchjobs.receiver import Admission, Receiver, remaining
+from weightsync.torchjobs import shipments, staging
+from weightsync.torchjobs.receiver import Admission, Cargo, Receiver, remaining
+from weightsync.torchjobs.rehearsal import Rehearsal
 from weightsync.torchjobs.sender import Sender
+from weightsync.torchjobs.transfer import Problems, Transfer, blame
 
 log = logging.getLogger(__name__)
 _Value = TypeVar("_Value")
-_Problems = dict[Receiver, Problem]
-# How long engines get to notice that the sender is gone. Inside NCCL they may never do.
-_GRACE_SECONDS = 5.0
 
 
 def for_each(
     receivers: Sequence[Receiver], step: Callable[[Receiver], _Value]
-) -> tuple[dict[Receiver, _Value], _Problems]:
+) -> tuple[dict[Receiver, _Value], Problems]:
     """Takes one step on all engines at once."""
     values, problems = {}, {}
     with ThreadPoolExecutor(max(1, len(receivers))) as pool:
@@ -38,141 +37,169 @@ def for_each(
 
 
 class Update:
+    """`sender` may be None if nothing is broadcast. `drain` returns once traffic has stopped."""
+
     def __init__(
         self,
         order: UpdateOrder,
-        version: Version,
-        predictor: Predictor,
-        sender: Sender,
+        cargo: Cargo,
+        sender: Sender | None,
         receivers: Sequence[Receiver],
         progress: Progress = no_progress,
+        drain: Callable[[float], None] = lambda timeout: None,
     ) -> None:
-        self._order, self._version, self._predictor = order, version, predictor
-        self._sender, self._receivers, self._progress = sender, receivers, progress
+        self._order, self._cargo, self._receivers, self._drain = order, cargo, receivers, drain
         self._started = time.monotonic()
         self._deadline = self._started + order.timeout
-        self._buckets: list[Bucket] = []
-        self._bytes = self._total = 0
-        self._transfer_seconds = 0.0
+        self._transfer = Transfer(sender, self._deadline, progress) if sender else None
+        self._engine = receivers[0].engine  # all are of one kind
+        self._rehearsal = None
+        if self._transfer and self._engine.hides_errors:  # such an engine has a group of its own
+            self._rehearsal = Rehearsal(receivers[0], self._transfer, self._deadline)
+        self._admissions: dict[Receiver, Admission] = {}
+        self._weights: shipments.Shipment | None = None
+        self._pickled = b""
+        self._adapter_bytes: list[int] = []  # for each engine that got it by HTTP
 
     def run(self) -> UpdateReport:
-        outcomes = self._run()
+        outcomes, name = self._run(), self._order.version.name
         for receiver, outcome in outcomes.items():
             detail = outcome.problem.message if outcome.problem else outcome.evidence or ""
-            log.info(
-                "%s on %s: %s %s", self._version.name, receiver.member.name, outcome.result, detail
-            )
+            log.info("%s on %s: %s %s", name, receiver.member.name, outcome.result, detail)
         return UpdateReport(
             self._order,
             {receiver.member.key: outcome for receiver, outcome in outcomes.items()},
-            self._bytes,
+            (self._transfer.bytes if self._transfer else 0) + sum(self._adapter_bytes),
             time.monotonic() - self._started,
-            self._transfer_seconds,
+            self._transfer.seconds if self._transfer else 0.0,
         )
 
     def _run(self) -> dict[Receiver, Outcome]:
-        admissions, problems = for_each(
-            self._receivers, lambda each: each.admit(self._version, self._predictor, self._deadline)
-        )
-        if problems or (problems := self._load_sender(admissions)):
-            return {each: _untouched(problems.get(each)) for each in self._receivers}
+        receivers, deadline = self._receivers, self._deadline
+        self._admissions, problems = for_each(receivers, self._admit)
+        if problems or (problems := self._prepare()):
+            return {each: _untouched(problems.get(each)) for each in receivers}
 
-        paused_at = time.monotonic()
-        _, problems = for_each(
-            self._receivers, lambda each: each.pause(self._order.in_flight, self._deadline)
-        )
+        paused_at, admissions = time.monotonic(), self._admissions
+        _, problems = for_each(receivers, lambda r: r.pause(self._order, admissions[r], deadline))
         if problems:
-            return self._back_out(admissions, problems)
-
-        _, problems = for_each(self._receivers, lambda each: each.begin(self._deadline))
+            return self._back_out(problems)
+        _, problems = for_each(receivers, self._begin)
         if problems:
-            return {
-                each: _failed(problems.get(each) or _blame(problems)) for each in self._receivers
-            }
-        problems = self._transfer(admissions[self._receivers[0]].placement.tensors)
+            return {each: _failed(problems.get(each) or blame(problems)) for each in receivers}
+        if self._transfer and self._weights:
+            problems = self._transfer.run(receivers, self._weights)
 
         def complete(receiver: Receiver) -> Outcome:
-            evidence = receiver.complete(self._version, admissions[receiver], self._deadline)
-            return Outcome("Updated", evidence, pause_seconds=time.monotonic() - paused_at)
+            return replace(self._complete(receiver), pause_seconds=time.monotonic() - paused_at)
 
-        whole = [receiver for receiver in self._receivers if receiver not in problems]
-        outcomes, later = for_each(whole, complete)
+        outcomes, later = for_each([each for each in receivers if each not in problems], complete)
         return outcomes | {each: _failed(problem) for each, problem in (problems | later).items()}
 
-    def _load_sender(self, admissions: dict[Receiver, Admission]) -> _Problems:
-        tensors = admissions[self._receivers[0]].placement.tensors
+    def _admit(self, receiver: Receiver) -> Admission:
+        admission = receiver.admit(self._order, self._cargo, self._deadline)
+        if self._cargo.adapter and (stager := self._order.stagers.get(receiver.member.key)):
+            staging.stage(stager, self._cargo.adapter, remaining(self._deadline))
+        return admission
+
+    def _prepare(self) -> Problems:
+        """The last of what can be done while the engines serve."""
+        whole, adapter = self._cargo.whole, self._cargo.adapter
+        sending = {r: a.placement.tensors for r, a in self._admissions.items() if a.placement}
+        tensors = sending.get(self._receivers[0], [])
         different = Problem("JoinFailed", "it runs another model than the rest of its group")
-        if odd := {r: different for r, a in admissions.items() if a.placement.tensors != tensors}:
+        if odd := {receiver: different for receiver, own in sending.items() if own != tensors}:
             return odd
-        self._buckets = buckets = pack(
-            tensors, self._sender.order.packing, self._sender.order.bucket_bytes
-        )
-        self._total = sum(bucket[-1].end for bucket in buckets)
         try:
-            self._sender.load(self._version.checkpoint.tensors, buckets, self._deadline)
-            self._version.checkpoint.require_intact()
+            if adapter and self._engine.takes_adapters_by == "pickle":
+                ranks = sum(receiver.member.world_size for receiver in self._receivers)
+                self._pickled = shipments.pickled(adapter, ranks)
+            if whole and self._transfer:
+                group = self._transfer.group
+                self._weights = shipments.of_weights(whole.checkpoint.tensors, tensors, group)
+                self._transfer.load(self._weights)
+            for version in filter(None, (whole, adapter)):
+                version.checkpoint.require_intact()
+            if not self._engine.can_pause:
+                self._drain(remaining(self._deadline))
         except SyncError as error:
             return dict.fromkeys(self._receivers, error.problem)
         return {}
 
-    def _back_out(
-        self, admissions: dict[Receiver, Admission], problems: _Problems
-    ) -> dict[Receiver, Outcome]:
+    def _back_out(self, problems: Problems) -> dict[Receiver, Outcome]:
         """No weight has been written, so engines that were serving go on."""
-        serving = [receiver for receiver in self._receivers if admissions[receiver].was_serving]
+        lost = [each for each in self._receivers if self._admissions[each].dropping]
+        serving = [r for r in self._receivers if self._admissions[r].was_serving and r not in lost]
         _, stuck = for_each(serving, lambda each: each.engine.resume())
         # A pause that got no answer may yet take effect.
         stuck |= {r: p for r, p in problems.items() if p.reason == "EngineUnresponsive"}
+        stuck |= {each: problems.get(each) or blame(problems) for each in lost}
         return {
             each: _failed(stuck[each]) if each in stuck else _untouched(problems.get(each))
             for each in self._receivers
         }
 
-    def _transfer(self, tensors: list[TensorSpec]) -> _Problems:
-        started = time.monotonic()
-        causes: list[Problem] = []  # the first is the root of the rest
-        received: set[Receiver] = set()
+    def _begin(self, receiver: Receiver) -> None:
+        receiver.begin(self._admissions[receiver], self._deadline)
+        if self._rehearsal and self._cargo.whole:
+            self._rehearsal.blank(self._cargo.whole)
 
-        def receive(receiver: Receiver) -> None:
+    def _complete(self, receiver: Receiver) -> Outcome:
+        """Resumes the engine only if its weights pass the read-back."""
+        engine, admission, cargo = receiver.engine, self._admissions[receiver], self._cargo
+        evidence: Evidence = "Labelled"
+        if cargo.predictor and admission.placement:
+            engine.finish(remaining(self._deadline))
+            evidence = receiver.verify(cargo.predictor, admission.placement, self._deadline)
+            if self._rehearsal:
+                self._rehearsal.confirm(cargo.predictor.version)
+                if admission.has_lora and receiver.may_hold_adapter and not cargo.adapter:
+                    self._rehearsal.clear_adapter(cargo.predictor.version.manifest)
+        receiver.may_hold_adapter = cargo.adapter is not None
+        if cargo.adapter:
+            evidence = "Labelled"  # no checksum covers an adapter
             try:
-                receiver.engine.receive(tensors, self._buckets, remaining(self._deadline))
+                self._load_adapter(receiver, cargo.adapter)
             except SyncError as error:
-                causes.append(_blame({receiver: error.problem}))
-                self._sender.kill()  # the others would wait for this engine for ever
-            else:
-                received.add(receiver)
+                untouched = admission.was_serving and not (cargo.whole or admission.dropping)
+                if error.problem.reason != "VersionRefused" or not untouched:
+                    raise
+                receiver.resume(admission.pulse.label or "")
+                return Outcome("Refused", problem=error.problem)
+        engine.flush(remaining(self._deadline))
+        labelled = receiver.resume(self._order.version.name).label is not None
+        return Outcome("Updated", evidence if labelled else "Acknowledged")
 
-        threads = [
-            threading.Thread(target=receive, args=(r,), daemon=True) for r in self._receivers
-        ]
-        for thread in threads:
-            thread.start()
-        patience = self._deadline
-        try:
-            self._sender.send(self._deadline, self._on_sent)
-        except SyncError as error:
-            own = error.problem.reason == "CheckpointChanged" or not causes
-            causes.insert(0 if own else len(causes), error.problem)
-            patience = time.monotonic() + _GRACE_SECONDS
-        for thread in threads:
-            thread.join(max(0.0, patience - time.monotonic()))
-        self._transfer_seconds = time.monotonic() - started
-        if not (unfinished := [each for each in self._receivers if each not in received]):
-            return {}
-        self._sender.kill()
-        cause = (
-            causes[0] if causes else Problem("TransferFailed", "the engine did not load in time")
+    def _load_adapter(self, receiver: Receiver, adapter: Version) -> None:
+        config, timeout = adapter.manifest.config, remaining(self._deadline)
+        if self._rehearsal and self._transfer:
+            self._rehearsal.blank(adapter)
+            shipment = shipments.of_adapter(
+                adapter.checkpoint.tensors, config, self._transfer.group
+            )
+            self._transfer.run_for(receiver, shipment)
+            self._rehearsal.confirm(adapter)
+            adapter.checkpoint.require_intact()
+            return
+        stager = self._order.stagers.get(receiver.member.key)
+        # With no job beside it, as in a push, an engine must share this machine's files.
+        path = staging.commit(stager, adapter, timeout) if stager else adapter.checkpoint.folder
+        name = self._order.adapter_name
+        parcel = Parcel(
+            adapter_config=config,
+            adapter_name=name,
+            path=os.path.abspath(path),
+            pickled=self._pickled,
         )
-        return dict.fromkeys(unfinished, cause)
-
-    def _on_sent(self, nbytes: int) -> None:
-        self._bytes += nbytes
-        self._progress(self._bytes, self._total)
-
-
-def _blame(problems: _Problems) -> Problem:
-    receiver, problem = next(iter(problems.items()))
-    return Problem("TransferFailed", f"{receiver.member.name} broke the update: {problem.message}")
+        receiver.engine.receive(parcel, timeout)
+        if not (stager or self._pickled):
+            adapter.checkpoint.require_intact()
+        support = receiver.engine.adapter_support()
+        if not (support and name in support.loaded):
+            raise SyncError(
+                "EngineError", f"{receiver.member.url} does not list the adapter {name}"
+            )
+        self._adapter_bytes.append(adapter.manifest.nbytes)
 
 
 def _failed(problem: Problem) -> Outcome:

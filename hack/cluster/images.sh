@@ -41,6 +41,7 @@ image pause:lab "/busybox/sleep 2147483647"
 image vllm:lab "vllm serve" "${cpu[@]}" "PATH=$RUNTIME/vllm/bin:/usr/bin"
 image trainer:lab python3 "${cpu[@]}" "PATH=$RUNTIME/vllm/bin:/usr/bin"
 image sglang:lab "python3 -m sglang.launch_server" "${cpu[@]}" "PATH=$RUNTIME/sglang/1.0.1/bin:/usr/bin"
+image swift:lab "swift rollout" "${cpu[@]}" "PATH=$RUNTIME/swift/bin:/usr/bin"
 image double:lab "$RUNTIME/from-wheel/bin/python -m double" "${cpu[@]}" "PYTHONPATH=$RUNTIME" PATH=/usr/bin
 image weightsync:wheel weightsync "PATH=$RUNTIME/operator/bin:/usr/bin"
 image weightsync:git weightsync "PATH=$RUNTIME/from-git/bin:/usr/bin"

@@ -10,10 +10,13 @@ import dacite
 from weightsync.errors import Problem
 from weightsync.packing import Packing
 
-Evidence = Literal["Checksummed", "Labelled"]
+Evidence = Literal["Checksummed", "Labelled", "Acknowledged"]
 Backend = Literal["nccl", "gloo"]
 InFlight = Literal["Keep", "Drain", "Abort"]
 GroupPhase = Literal["Starting", "Listening", "Ready", "Updating", "Broken", "Closing"]
+# An engine with no pause is updated only once the operator has taken it out of service.
+DrainPhase = Literal["Asked", "Done"]
+ForkPhase = Literal["Waiting", "Asking", "Copying", "Copied", "Failed"]
 # Refused and Untouched engines serve what they served before. A Failed one may be half loaded.
 Result = Literal["Updated", "Refused", "Untouched", "Failed"]
 
@@ -66,6 +69,7 @@ class VersionInfo:
     name: str
     digest: str
     stamp: str  # also tells apart versions that differ only in name or config.json
+    adapter: bool = False
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,8 @@ class SourceState:
     held: list[VersionInfo]
     problem: Problem | None
     earlier: VersionInfo | None = None  # the highest step not refused, if `chosen` is
+    bases: dict[str, VersionInfo] = field(default_factory=dict)  # by an adapter's stamp
+    merged: list[str] = field(default_factory=list)  # whole steps after the chosen adapter
 
 
 @dataclass(frozen=True)
@@ -97,6 +103,7 @@ class GroupOrder:
     bucket_bytes: int
     join_seconds: float
     backend: Backend = "nccl"
+    environment: dict[str, str] = field(default_factory=dict)  # the sender's defaults
 
     @property
     def world_size(self) -> int:
@@ -107,12 +114,39 @@ class GroupOrder:
 
 
 @dataclass(frozen=True)
+class JobAddress:
+    url: str
+    owner: str
+    token: str = field(repr=False)
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"Authorization": f"Bearer {self.token}", OWNER_HEADER: self.owner}
+
+
+@dataclass(frozen=True)
 class UpdateOrder:
     attempt: int
     group: int
     version: VersionInfo
     in_flight: InFlight
     timeout: float
+    base: VersionInfo | None = None  # whole weights to load before an adapter, in the same pause
+    adapter_name: str = "default"
+    old_adapter_names: list[str] = field(default_factory=list)
+    stagers: dict[str, JobAddress] = field(default_factory=dict)  # by member key
+
+    @property
+    def whole(self) -> VersionInfo | None:
+        return self.base if self.version.adapter else self.version
+
+
+@dataclass(frozen=True)
+class StageOrder:
+    """One line, followed by the adapter's safetensors file."""
+
+    digest: str
+    config: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -139,6 +173,26 @@ class GroupState:
     running: UpdateOrder | None = None
     last: UpdateReport | None = None
     problem: Problem | None = None  # what broke the group, unless an update did
+    drain: DrainPhase | None = None
+
+
+@dataclass(frozen=True)
+class ForkOrder:
+    """For the job beside a seed: which new pod may copy its weights, and over which ports."""
+
+    id: str
+    seed: Member
+    peer: str  # the new pod's IP address
+    ports: list[int]
+    timeout: float
+
+
+@dataclass(frozen=True)
+class ForkState:
+    order: ForkOrder
+    phase: ForkPhase
+    fingerprint: str = ""  # of the seed's weights, once they are copied
+    problem: Problem | None = None
 
 
 @dataclass(frozen=True)
@@ -147,6 +201,8 @@ class JobState:
     attempt: int  # the highest that the job has accepted
     source: SourceState | None  # None until the folder has been scanned
     groups: list[GroupState]
+    adapter_path: str | None = None  # where the engine beside this job finds the staged adapter
+    fork: ForkState | None = None
 
     @property
     def busy(self) -> bool:

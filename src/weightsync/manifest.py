@@ -39,7 +39,11 @@ class TensorSpec:
 class Manifest:
     tensors: Mapping[str, TensorSpec]
     sha256: Mapping[str, str]  # of each tensor's bytes
-    config: Mapping[str, Any]  # config.json; empty if there is none
+    config: Mapping[str, Any]  # config.json, or an adapter's settings; empty if there is none
+
+    @property
+    def is_adapter(self) -> bool:
+        return "peft_type" in self.config
 
     @property
     def nbytes(self) -> int:
@@ -47,11 +51,13 @@ class Manifest:
 
     @property
     def digest(self) -> str:
-        """Covers names, dtypes, shapes and bytes, but not files or order."""
-        rows = [
+        """Covers names, dtypes, shapes and bytes, and an adapter's scale; not files or order."""
+        rows: list[object] = [
             [name, tensor.dtype, tensor.shape, self.sha256[name]]
             for name, tensor in sorted(self.tensors.items())
         ]
+        if self.is_adapter:
+            rows.append([float(self.config["lora_alpha"]), self.config["use_rslora"]])
         text = json.dumps(rows, separators=(",", ":"))
         return "sha256:" + hashlib.sha256(text.encode()).hexdigest()
 

@@ -95,6 +95,7 @@ class Checkpoint:
     layout: str
     tensors: Mapping[str, StoredTensor]
     config: Mapping[str, Any]
+    trained_on: str | None = None  # for an adapter, the path or name of its base model
 
     @cached_property
     def files(self) -> set[PinnedFile]:

@@ -1,10 +1,12 @@
-"""Sizes and durations as Kubernetes users write them."""
+"""Sizes, durations and names as Kubernetes users write them."""
 
 import re
 
 # The CRD uses these patterns too, so they keep to what RE2 knows.
 SIZE_PATTERN = r"^[0-9]{1,12}(Ki|Mi|Gi|k|M|G)?$"
 DURATION_PATTERN = r"^([0-9]{1,6}(h|m|s)){1,3}$"
+# No colon: SGLang reads a model's name as BASE:ADAPTER.
+ADAPTER_NAME_PATTERN = r"^[A-Za-z0-9][-A-Za-z0-9_./]{0,127}$"
 DEFAULT_BUCKET = "128Mi"
 DEFAULT_TIMEOUT = "10m"
 _FACTORS = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "Ki": 1 << 10, "Mi": 1 << 20, "Gi": 1 << 30}

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from weightsync import contract, units
-from weightsync.engines.vllm import packing_of
+from weightsync.engines.vllm_releases import release_named
 from weightsync.errors import SyncError
 from weightsync.manifest import unwrapped, version_name
 
@@ -59,12 +59,12 @@ def test_bad_sizes_and_durations_are_named(parse, text):
     ],
 )
 def test_each_release_gets_its_packing(release, packing):
-    assert packing_of(release) == packing
+    assert release_named(release).packing == packing
 
 
 def test_an_old_release_is_refused_by_name():
-    with pytest.raises(SyncError, match=r"0\.17\.1 is too old"):
-        packing_of("0.17.1")
+    with pytest.raises(SyncError, match=r"0\.16\.1 is too old"):
+        release_named("0.16.1")
 
 
 @given(st.builds(contract.UpdateOrder, timeout=st.floats(0, 1e6)))

@@ -9,16 +9,13 @@ from weightsync.engines.sglang import Sglang
 
 
 @pytest.fixture(scope="session")
-def start_vllm(tmp_path_factory):
-    """Starts real vLLM on loopback, for as long as the returned context lasts."""
+def serve(tmp_path_factory):
+    """Runs a real engine on loopback, for as long as the returned context lasts."""
 
     @contextlib.contextmanager
-    def start(model, *flags, **environment):
-        port, log = free_port(), tmp_path_factory.mktemp("vllm") / "log"
-        command = lab.vllm_command(
-            model, "127.0.0.1", port, "--dtype=float32", "--skip-tokenizer-init", *flags
-        )
-        with lab.running(command, lab.cpu_environment() | environment, log) as process:
+    def start(command_at, environment):
+        port, log = free_port(), tmp_path_factory.mktemp("engine") / "log"
+        with lab.running(command_at(port), lab.cpu_environment() | environment, log) as process:
             lab.wait_until_serving(f"http://127.0.0.1:{port}", process, log)
             yield f"http://127.0.0.1:{port}"
 
@@ -26,29 +23,55 @@ def start_vllm(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def start_sglang(tmp_path_factory):
-    @contextlib.contextmanager
-    def start(release, model, *flags, **extra):
-        port, log = free_port(), tmp_path_factory.mktemp("sglang") / "log"
-        command = [lab.RUNTIME / "sglang" / release / "bin/python", "-m", "sglang.launch_server"]
-        command += [*lab.sglang_flags(model, "127.0.0.1", port), "--skip-tokenizer-init", *flags]
-        environment = {**lab.cpu_environment(), **Sglang.environment, "SGLANG_ADMIN_API_KEY": KEY}
-        with lab.running(command, environment | extra, log) as process:
-            lab.wait_until_serving(f"http://127.0.0.1:{port}", process, log)
-            yield f"http://127.0.0.1:{port}"
+def start_vllm(serve):
+    def start(model, *flags, home="vllm", **environment):
+        flags = ("--dtype=float32", "--skip-tokenizer-init", *flags)
+        program = lab.RUNTIME / home / "bin/vllm"
+        return serve(
+            lambda port: [program, *lab.vllm_command(model, "127.0.0.1", port, *flags)[1:]],
+            environment,
+        )
+
+    return start
+
+
+@pytest.fixture(scope="session")
+def start_sglang(serve):
+    def start(home, model, *flags, **environment):
+        command = [lab.RUNTIME / home / "bin/python", "-m", "sglang.launch_server"]
+        command += ["--skip-tokenizer-init", f"--admin-api-key={KEY}"]
+        return serve(
+            lambda port: [*command, *lab.sglang_flags(model, "127.0.0.1", port), *flags],
+            {**Sglang.environment, **environment},
+        )
+
+    return start
+
+
+@pytest.fixture(scope="session")
+def start_swift(serve):
+    def start(model, *flags):
+        command = [lab.RUNTIME / "swift/bin/swift", "rollout", "--api_key", KEY, *flags]
+        return serve(lambda port: [*command, *lab.swift_flags(model, "127.0.0.1", port)], {})
 
     return start
 
 
 @pytest.fixture(scope="session")
 def sglang(start_sglang, models):
-    with start_sglang("1.0.1", models / "boot") as url:
+    with start_sglang("sglang/1.0.1", models / "boot") as url:
         yield url
 
 
 @pytest.fixture(scope="session")
 def older_sglang(start_sglang, models):
-    with start_sglang("0.5.23", models / "boot", f"--admin-api-key={KEY}") as url:
+    with start_sglang("sglang/0.5.23", models / "boot") as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def sglang_lora(start_sglang, models):
+    with start_sglang("sglang/1.0.1", models / "boot", *lab.SGLANG_LORA) as url:
         yield url
 
 
@@ -59,6 +82,20 @@ def vllm(start_vllm, models):
 
 
 @pytest.fixture(scope="session")
+def vllm_lora(start_vllm, models):
+    """With LoRA on, vLLM reloads layer by layer, and not straight into its parameters."""
+    flags = (*lab.WEIGHT_TRANSFER, "--enable-lora")
+    with start_vllm(models / "boot", *flags, VLLM_ALLOW_RUNTIME_LORA_UPDATING="1") as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
 def vllm_tp2(start_vllm, models):
     with start_vllm(models / "boot", *lab.WEIGHT_TRANSFER, "--tensor-parallel-size=2") as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def swift(start_swift, models):
+    with start_swift(models / "boot", "--vllm_enable_lora", "true") as url:
         yield url

@@ -1,5 +1,6 @@
 """What every real engine and the test double must do."""
 
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,16 +9,19 @@ import pytest
 from tests.engines.subject import PROMPT, Subject
 from tests.job.test_refusals import WRONG_TENSORS
 from tests.models import altered, greedy_tokens, version_of
+from weightsync.engines import DRIVERS
 from weightsync.engines.base import HALF_LOADED, Pulse
 from weightsync.errors import SyncError
 
 pytestmark = pytest.mark.engine
-ONE_RANK = ["double", "vllm", "sglang", "older_sglang"]
+OLDER_SGLANG = pytest.param("older_sglang", marks=pytest.mark.extended)
+PAUSING = ["double", "vllm", "sglang", OLDER_SGLANG]
+ONE_RANK = [*PAUSING, "swift"]
 # With several ranks, vLLM does not recover from a worker's error.
 one_rank = pytest.mark.parametrize("engine", ONE_RANK, indirect=True)
 
 
-@pytest.fixture(params=[*ONE_RANK, "vllm_tp2"])
+@pytest.fixture(params=[*ONE_RANK, "vllm_tp2", "vllm_lora"])
 def engine(request, start_double):
     kind = request.param
     return Subject(kind, start_double().url if kind == "double" else request.getfixturevalue(kind))
@@ -28,7 +32,7 @@ def test_a_then_b_then_a(engine, models):
         for name in "aba":
             assert (
                 push.update(version_of(models / name)).outcomes[engine.url].evidence
-                == "Checksummed"
+                == engine.evidence
             )
             engine.assert_serves(models / name)
 
@@ -45,7 +49,7 @@ def test_wrong_checkpoints_are_refused_on_the_first_push_and_nothing_changes(
     engine.assert_serves(models / "b")
 
 
-@one_rank
+@pytest.mark.parametrize("engine", PAUSING, indirect=True)
 def test_an_update_that_a_dead_sender_left_open_is_cleared(engine, models):
     engine.driver.pause("Keep", 30)
     engine.driver.set_label(HALF_LOADED)
@@ -62,7 +66,11 @@ def test_a_transfer_that_is_cut_short_leaves_it_paused_until_the_next(engine, mo
 
 @pytest.mark.parametrize(
     ("engine", "in_flight"),
-    [("vllm", "Drain"), *((kind, mode) for kind in ONE_RANK[1:] for mode in ("Keep", "Abort"))],
+    [
+        pytest.param(kind, mode, marks=[pytest.mark.extended] if "older" in kind else [])
+        for kind in ("vllm", "sglang", "older_sglang", "swift")
+        for mode in DRIVERS[kind.removeprefix("older_")].in_flight_modes
+    ],
     indirect=["engine"],
 )
 def test_a_running_request_meets_the_fate_that_was_asked_for(engine, models, in_flight):
@@ -85,3 +93,28 @@ def test_a_running_request_meets_the_fate_that_was_asked_for(engine, models, in_
         assert tokens == old[: len(tokens)]
         assert (len(tokens) == length) == (in_flight == "Drain")
     engine.assert_serves(models / "b")
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"], indirect=True)
+def test_requests_that_keep_arriving_never_meet_a_mix_of_two_versions(engine, models):
+    truths = [greedy_tokens(models / name, PROMPT, 1) for name in "ab"]
+    answers, done = [], threading.Event()
+
+    def keep_asking():
+        while not done.is_set():
+            answers.append(engine.generate(1))
+
+    with engine.pushing() as push, ThreadPoolExecutor() as pool:
+        push.update(version_of(models / "a"))
+        clients = [pool.submit(keep_asking) for _ in range(3)]
+        try:
+            for name in "baba":
+                assert (
+                    push.update(version_of(models / name)).outcomes[engine.url].result == "Updated"
+                )
+                assert engine.generate() == greedy_tokens(models / name, PROMPT, 12)
+        finally:
+            done.set()
+        for client in clients:
+            client.result()
+    assert {tuple(answer) for answer in answers} == {tuple(truth) for truth in truths}

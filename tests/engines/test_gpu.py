@@ -14,12 +14,12 @@ import torch
 from hack import lab
 from tests.models import free_port, raw, tensors_in, version_of
 from weightsync.contract import GroupOrder, Member
-from weightsync.engines.sglang import Sglang
 from weightsync.engines.vllm import Vllm
 from weightsync.packing import pack, sending_order
 from weightsync.torchjobs.push import Push
 from weightsync.torchjobs.sender import Sender
 
+SGLANG_DEFAULTS = {"NCCL_CUMEM_ENABLE": "0", "NCCL_NVLS_ENABLE": "0", "TORCH_DIST_USE_NCCL2": "0"}
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
 
@@ -73,7 +73,16 @@ def test_the_process_group_wire(models, backend, device):
     version, truth = version_of(models / "a"), tensors_in(models / "a")
     buckets = pack(sending_order(version.manifest.tensors.values()), "flattened", 4096)
     order = GroupOrder(
-        1, "sglang", "127.0.0.1", 0, [Member("", "", "", 1)], "flattened", 4096, 120, backend
+        1,
+        "sglang",
+        "127.0.0.1",
+        0,
+        [Member("", "", "", 1)],
+        "flattened",
+        4096,
+        120,
+        backend,
+        SGLANG_DEFAULTS,
     )
     script, deadline = Path(__file__).with_name("join_as_sglang.py"), time.monotonic() + 180
     with contextlib.closing(Sender(order)) as sender:
@@ -85,7 +94,7 @@ def test_the_process_group_wire(models, backend, device):
         ]
         environment = {
             **os.environ,
-            **Sglang.sender_environment,
+            **SGLANG_DEFAULTS,
             "NCCL_HOSTID": "engine",
             "GLOO_SOCKET_IFNAME": "lo",
         }

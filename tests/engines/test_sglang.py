@@ -45,5 +45,5 @@ def test_qwen2_on_two_ranks(start_sglang, tmp_path):
     }
     boot, newer = (save_llama(tmp_path / f"v{seed}", seed, **settings) for seed in range(2))
     two_cpu_ranks = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1", "SGLANG_NCCL_SO_PATH": "none"}
-    with start_sglang("1.0.1", boot, "--tp-size=2", **two_cpu_ranks) as url:
+    with start_sglang("sglang/1.0.1", boot, "--tp-size=2", **two_cpu_ranks) as url:
         Subject("sglang_tp2", url).load(newer)

@@ -116,7 +116,7 @@ def test_damage_is_named(models, tmp_path, damage, message):
     [
         ("config.json", "has no model.safetensors"),
         ("pytorch_model.bin", "pickled weights"),
-        ("adapter_model.safetensors", "LoRA adapter"),
+        ("adapter_model.bin", "pickled adapter"),
     ],
 )
 def test_a_folder_with_no_weights_that_we_read_says_what_it_has(tmp_path, name, message):

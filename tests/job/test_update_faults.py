@@ -33,7 +33,7 @@ def results(report):
 
 
 def sender_of(push):
-    return push._sender._process
+    return push._groups[0].sender._process
 
 
 def test_one_warm_group_updates_three_engines_with_one_request_each(group, start_double, models):

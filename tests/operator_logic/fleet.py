@@ -96,6 +96,6 @@ class Pass:
         self.labels = {pod.name: marks.label for pod, marks in plan.marks}
         self.formed = sorted([each.key for each in members] for members in plan.form)
         self.closed = sorted(each.order.attempt for each in plan.close)
-        self.delivered = {each.group.order.attempt: each.version for each in plan.deliver}
+        self.delivered = {each.group.order.attempt: each.want.version for each in plan.deliver}
         (verdict,) = (c for c in self.status.conditions[:3] if c.status == "True")
         self.verdict, self.message = (verdict.type, verdict.reason), verdict.message

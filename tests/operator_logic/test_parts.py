@@ -17,19 +17,17 @@ THREE_PORTS = PortRange(first=2000, last=2002)
 
 def test_resources_on_one_address_never_share_a_port():
     ledger = PortLedger()
-    for owner, address in (("a", "node"), ("b", "node"), ("c", "elsewhere")):
-        ledger.hold(owner, address, set())
-    ledger.mark_taken("node", 2001)
-    assert [ledger.lease(owner, THREE_PORTS) for owner in "abc"] == [2002, 2000, 2002]
+    ledger.mark_taken("node", [2001])
+    places = (("a", "node"), ("b", "node"), ("c", "elsewhere"))
+    assert [ledger.lease(*place, THREE_PORTS) for place in places] == [2002, 2000, 2002]
     with pytest.raises(SyncError, match="ports 2000 to 2002 at node are all in use"):
-        ledger.lease("a", THREE_PORTS)
+        ledger.lease("a", "node", THREE_PORTS)
 
 
 def test_a_hundred_creations_and_deletions_leak_no_port():
     ledger = PortLedger()
     for owner in map(str, range(100)):
-        ledger.hold(owner, "node", set())
-        assert [ledger.lease(owner, THREE_PORTS) for _ in range(3)] == [2002, 2001, 2000]
+        assert [ledger.lease(owner, "node", THREE_PORTS) for _ in range(3)] == [2002, 2001, 2000]
         ledger.release(owner)
 
 

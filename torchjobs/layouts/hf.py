@@ -1,13 +1,15 @@
-"""Opens one Hugging Face safetensors checkpoint, if it is whole."""
+"""Opens one Hugging Face safetensors checkpoint or adapter, if it is finished."""
 
 import dataclasses
 import json
+import os
 from pathlib import Path
 from typing import Any
 
 from weightsync.errors import SyncError, some_of
 from weightsync.manifest import unwrapped
 from weightsync.store import Checkpoint, StoredTensor
+from weightsync.torchjobs.layouts import peft
 from weightsync.torchjobs.layouts.safetensors_file import read_tensors
 
 SINGLE = "model.safetensors"
@@ -17,7 +19,7 @@ SHARDS = "model*-of-*.safetensors"
 _ONE_COPY_SECONDS = 2  # copying a folder gives its files times in any order
 _OTHER_FORMATS = {
     "actor/model_world_size_*.pt": "verl's rank files and no hf_model",
-    "adapter_model.*": "a LoRA adapter",
+    "adapter_model.bin": "a pickled adapter",
     "pytorch_model*.bin": "pickled weights",
     "*.distcp": "a torch distributed checkpoint",
     "*.gguf": "a GGUF file",
@@ -30,8 +32,12 @@ def open_checkpoint(path: Path) -> Checkpoint:
         raise SyncError("CheckpointInvalid", f"{path} is only one shard: name its folder")
     try:
         folder = path.parent if path.is_file() else path
-        stored = read_tensors(path) if path.is_file() else _read_folder(path)
-        config = _read_json(folder / CONFIG) if (folder / CONFIG).exists() else {}
+        if adapter := is_adapter(path):
+            stored, config = read_tensors(folder / peft.WEIGHTS), _read_json(folder / peft.CONFIG)
+        else:
+            stored = read_tensors(path) if path.is_file() else _read_folder(path)
+            config = _read_json(folder / CONFIG) if (folder / CONFIG).exists() else {}
+            config.pop("peft_type", None)  # which marks a manifest as an adapter's
     except FileNotFoundError as error:
         raise SyncError("CheckpointUnfinished", f"{error.filename} is missing") from error
     except OSError as error:
@@ -39,7 +45,22 @@ def open_checkpoint(path: Path) -> Checkpoint:
         raise SyncError("CheckpointInvalid", message) from error
     if not stored:
         raise SyncError("CheckpointInvalid", f"{path} holds no tensors")
-    return Checkpoint(folder, "hf", _unwrap(path, stored), config)
+    if not adapter:
+        return Checkpoint(folder, "hf", _unwrap(path, stored), config)
+    if is_whole(path):
+        message = f"{folder} holds both a whole model and an adapter: give each a folder"
+        raise SyncError("CheckpointInvalid", message)
+    tensors, settings = peft.read_adapter(folder, _unwrap(path, stored), config)
+    base = config.get("base_model_name_or_path")
+    return Checkpoint(folder, "peft", tensors, settings, base if isinstance(base, str) else None)
+
+
+def is_whole(folder: Path) -> bool:
+    return any(os.path.lexists(folder / name) for name in (SINGLE, INDEX))
+
+
+def is_adapter(path: Path) -> bool:
+    return path.name == peft.WEIGHTS or os.path.lexists(path / peft.WEIGHTS)
 
 
 def _read_folder(folder: Path) -> dict[str, StoredTensor]:
@@ -56,7 +77,7 @@ def _read_folder(folder: Path) -> dict[str, StoredTensor]:
         raise SyncError("CheckpointUnfinished", f"{folder} has {shards[0].name} but no {INDEX}")
     for pattern, description in _OTHER_FORMATS.items():
         if any(folder.glob(pattern)):
-            message = f"{folder} holds {description}; only whole models in safetensors are read"
+            message = f"{folder} holds {description}; only safetensors are read"
             raise SyncError("CheckpointInvalid", message)
     raise SyncError("CheckpointUnfinished", f"{folder} has no {SINGLE} and no {INDEX}")
 

@@ -10,13 +10,13 @@ from pathlib import Path
 from weightsync.errors import SyncError
 from weightsync.manifest import version_name
 from weightsync.store import Checkpoint
-from weightsync.torchjobs.layouts import hf
+from weightsync.torchjobs.layouts import hf, peft
 
 _STEP = re.compile(r"(?:step|checkpoint|global_step)[-_]?([0-9]+)")
-_MODEL_FILE = re.compile(r"^config\.json$|\.(safetensors|bin|distcp|gguf)")
+_MODEL_FILE = re.compile(r"^(adapter_)?config\.json$|\.(safetensors|bin|distcp|gguf)")
 _LAST_FINISHED = "latest_checkpointed_iteration.txt"
-# Where verl and similar trainers put the Hugging Face copy within a step.
-_WITHIN_STEP = ("actor/huggingface", "huggingface", "hf_model")
+# Where verl and similar trainers put the adapter or the Hugging Face copy within a step.
+_WITHIN_STEP = ("actor/lora_adapter", "actor/huggingface", "huggingface", "hf_model")
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Candidate:
     name: str
     path: Path
     held_back: str | None = None  # why the trainer does not count it as finished
+    is_step: bool = False
 
     def open(self) -> Checkpoint:
         """Raises SyncError unless the checkpoint is finished."""
@@ -43,7 +44,8 @@ def list_candidates(path: Path) -> list[Candidate]:
         if not path.exists():
             raise SyncError("CheckpointMissing", f"{path} does not exist")
         if path.is_file():
-            return [Candidate(version_name(path.stem), path)]
+            name = path.resolve().parent.name if path.name == peft.WEIGHTS else path.stem
+            return [Candidate(version_name(name), path)]
         if (path / "snapshots").is_dir():
             path = _hub_snapshot(path)
         steps = _steps(path)
@@ -93,6 +95,7 @@ def _steps(folder: Path) -> list[Candidate]:
             f"{entry} is unfinished: {_LAST_FINISHED} says {last_finished}"
             if last_finished is not None and number > last_finished
             else None,
+            is_step=True,
         )
         for number, entry in sorted(numbered, key=lambda each: each[0], reverse=True)
     ]
@@ -100,12 +103,13 @@ def _steps(folder: Path) -> list[Candidate]:
 
 def _weights_within(step: Path) -> Path:
     if _saved_at(step) is None:
-        return next((step / inner for inner in _WITHIN_STEP if (step / inner).is_dir()), step)
+        inner = [step / each for each in _WITHIN_STEP if (step / each).is_dir()]
+        return next((each for each in inner if _saved_at(each) is not None), [*inner, step][0])
     return step
 
 
 def _saved_at(folder: Path) -> int | None:
-    for name in (hf.INDEX, hf.SINGLE):
+    for name in (hf.INDEX, hf.SINGLE, peft.WEIGHTS):
         with contextlib.suppress(FileNotFoundError):
             return (folder / name).stat().st_mtime_ns
     return None

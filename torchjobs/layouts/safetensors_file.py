@@ -4,6 +4,7 @@ The safetensors library maps files and does not tell offsets, so the header is r
 """
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -78,3 +79,18 @@ def _require_size(file: PinnedFile, size: int) -> None:
     if file.size < size:
         message = f"{file.path} is truncated: it has {file.size} bytes and needs at least {size}"
         raise SyncError("CheckpointUnfinished", message)
+
+
+def header_for(specs: Iterable[TensorSpec]) -> bytes:
+    """The start of a file in which these tensors follow back to back."""
+    codes, entries, position = {name: code for code, name in _DTYPES.items()}, {}, 0
+    for spec in specs:
+        offsets = [position, position := position + spec.nbytes]
+        entries[spec.name] = {
+            "dtype": codes[spec.dtype],
+            "shape": spec.shape,
+            "data_offsets": offsets,
+        }
+    text = json.dumps(entries).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text

@@ -8,7 +8,7 @@ import torch
 from weightsync.torchjobs.wires.libnccl import Nccl
 from weightsync.torchjobs.wires.store import host_store
 
-_ID_KEY = "broadcast_from/0/0"
+ID_KEY = "broadcast_from/0/0"
 
 
 def pickled_id(unique_id: bytes) -> bytes:
@@ -25,19 +25,23 @@ def pickled_id(unique_id: bytes) -> bytes:
 
 
 class RawNccl:
-    """Rank 0 of a group."""
+    """The root of a group's broadcasts."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._nccl = Nccl()
-        self._unique_id = self._nccl.unique_id()
 
     def form(self, listener: socket.socket, world_size: int, timeout: float) -> None:
         # The id is given out only once every rank has reached the store. If one never comes, the
         # others wait there, where our exit frees them, and not inside NCCL, where nothing does.
+        unique_id = self._nccl.unique_id()
         self._store = host_store(listener, world_size, timeout)
-        self._store.set(_ID_KEY, pickled_id(self._unique_id))
-        self._nccl.join(self._unique_id, 0, world_size)
+        self._store.set(ID_KEY, pickled_id(unique_id))
+        self._join(unique_id, 0, world_size)
+
+    def _join(self, unique_id: bytes, rank: int, world_size: int) -> None:
+        self._rank = rank
+        self._nccl.join(unique_id, rank, world_size)
         # vLLM warms every new communicator up, and would wait for us for ever.
         one = torch.zeros(1, dtype=torch.float32, device=self._device)
         self._nccl.sum_one_float(one.data_ptr(), self._stream())
@@ -45,7 +49,7 @@ class RawNccl:
 
     def broadcast(self, data: torch.Tensor) -> None:
         """On a GPU, this only queues the broadcast on the current stream."""
-        self._nccl.broadcast(data.data_ptr(), data.nbytes, 0, self._stream())
+        self._nccl.broadcast(data.data_ptr(), data.nbytes, self._rank, self._stream())
 
     def _stream(self) -> int:
         return torch.cuda.current_stream().cuda_stream if self._device.type == "cuda" else 0

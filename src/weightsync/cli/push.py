@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import re
 from collections.abc import Callable
 from contextlib import closing
 from typing import Annotated, Literal, TypeVar
@@ -29,14 +30,23 @@ def push(
         typer.Argument(metavar="URL...", help="Engines, as http://HOST:PORT.", show_default=False),
     ],
     engine: Annotated[
-        Literal["vllm", "sglang"], typer.Option(help="What the URLs run.", show_default=False)
+        Literal["vllm", "sglang", "swift"],
+        typer.Option(help="What the URLs run.", show_default=False),
     ],
     backend: Annotated[
         Backend, typer.Option(help="gloo needs no GPU, and works with SGLang.")
     ] = "nccl",
     in_flight: Annotated[
-        InFlight, typer.Option(case_sensitive=False, help="What happens to running requests.")
-    ] = "Keep",
+        InFlight | None,
+        typer.Option(
+            case_sensitive=False,
+            help="What happens to running requests.",
+            show_default="Keep; for swift, Drain",
+        ),
+    ] = None,
+    adapter_name: Annotated[
+        str, typer.Option(help="The name by which requests ask for a LoRA adapter.")
+    ] = "default",
     bucket_size: Annotated[
         str, typer.Option(help="Bytes in one broadcast.")
     ] = units.DEFAULT_BUCKET,
@@ -50,15 +60,17 @@ def push(
         ),
     ] = None,
 ) -> None:
-    """Load a checkpoint into running engines, with no Kubernetes.
+    """Load a checkpoint or a LoRA adapter into running engines, with no Kubernetes.
 
     If the engines need an API key, put it in WEIGHTSYNC_API_KEY.
     """
     driver, key = DRIVERS[engine], os.environ.get("WEIGHTSYNC_API_KEY")
     if backend not in driver.backends:
         raise SyncError("InvalidArgument", f"--backend: {engine} cannot use {backend}")
-    if in_flight not in driver.pause_modes:
+    if in_flight and in_flight not in driver.in_flight_modes:
         raise SyncError("InvalidArgument", f"--in-flight: {engine} has no {in_flight} mode")
+    if not re.fullmatch(units.ADAPTER_NAME_PATTERN, adapter_name):
+        raise SyncError("InvalidArgument", "--adapter-name: use letters, digits and - _ . /")
     api_key = _parsed("WEIGHTSYNC_API_KEY", checked_api_key, key) if key else None
     engines = [*dict.fromkeys(_parsed("URL", _base_url, url) for url in urls)]
     bucket_bytes = _parsed("--bucket-size", units.bucket_bytes, bucket_size)
@@ -71,26 +83,31 @@ def push(
                 console.warn(f"{url}: {facts.warning}")
         try:
             with console.progress_bar(f"Sending {version.name}") as progress:
-                report = group.update(version, in_flight, progress)
+                report = group.update(version, in_flight, progress, adapter_name)
         except KeyboardInterrupt:
             console.error("interrupted: engines may be paused and half loaded until the next push")
             raise
-    _print_report(report)
+    _print_report(report, can_pause=driver.can_pause)
 
 
-def _print_report(report: UpdateReport) -> None:
+def _print_report(report: UpdateReport, *, can_pause: bool) -> None:
     version = report.order.version
     for url, outcome in report.outcomes.items():
         if outcome.result == "Updated":
-            pause = f"paused {outcome.pause_seconds:.2f} s"
+            pause = f"{'paused' if can_pause else 'loaded in'} {outcome.pause_seconds:.2f} s"
             print(f"{url} serves {version.name}: {outcome.evidence}, {pause}")
             continue
-        state = "is left paused; push again" if outcome.result == "Failed" else "is unchanged"
+        state = "is unchanged"
+        if outcome.result == "Failed":
+            state = "is left paused" if can_pause else "may serve wrong weights"
+            state += " until a push succeeds"
         cause = outcome.problem.message if outcome.problem else "another engine could not take part"
         console.error(f"{url} {state}: {cause}")
     if any(outcome.result != "Updated" for outcome in report.outcomes.values()):
         raise typer.Exit(1)
-    print(f"Sent {decimal(report.bytes)} in {report.transfer_seconds:.2f} s ({version.digest})")
+    print(
+        f"Sent {decimal(report.bytes)} in {report.transfer_seconds or report.seconds:.2f} s ({version.digest})"
+    )
 
 
 def _parsed(what: str, parse: Callable[[str], _Value], text: str) -> _Value:

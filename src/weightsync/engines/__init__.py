@@ -2,6 +2,7 @@
 
 from weightsync.engines.base import Engine
 from weightsync.engines.sglang import Sglang
+from weightsync.engines.swift import Swift
 from weightsync.engines.vllm import Vllm
 
-DRIVERS: dict[str, type[Engine]] = {"vllm": Vllm, "sglang": Sglang}
+DRIVERS: dict[str, type[Engine]] = {"vllm": Vllm, "sglang": Sglang, "swift": Swift}

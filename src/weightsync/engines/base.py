@@ -1,18 +1,26 @@
 """What the operator and a job ask of any engine."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import ClassVar, Literal, Protocol
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
 
 from weightsync.contract import Backend, GroupOrder, InFlight, Member
 from weightsync.engines.blueprint import Blueprint
+from weightsync.engines.routes import Routes
 from weightsync.manifest import TensorSpec
 from weightsync.packing import Bucket, Packing
 
 # An engine's version label from the first write to its weights until they are verified. No version
-# can have this name, and it outlives a job or operator that dies in between.
+# can have these names, and they outlive a job or operator that dies in between.
 HALF_LOADED = "(half loaded)"
-Wire = Literal["raw_nccl", "process_group"]
+ADAPTER_HALF_LOADED = "(adapter half loaded)"  # the weights beneath are whole
+Wire = Literal["raw_nccl", "process_group", "engine_hosted"]
+
+
+def release_numbers(release: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", release)[:3]))
 
 
 @dataclass(frozen=True)
@@ -23,60 +31,119 @@ class EngineFacts:
     world_size: int
     packing: Packing
     warning: str | None = None
+    # Ranks that disagree about these cannot connect.
+    sender_environment: dict[str, str] = field(default_factory=dict)
+    can_seed: bool = False
 
 
 @dataclass(frozen=True)
 class Pulse:
     paused: bool
-    label: str
+    label: str | None  # None if the engine keeps none
+    sleep_level: int = 0  # at 1 its weights are off the GPU, and at 2 they are gone
+
+    @property
+    def torn(self) -> bool:
+        return self.label in (HALF_LOADED, ADAPTER_HALF_LOADED)
 
 
-class Engine(Protocol):
-    """Methods raise SyncError. `timeout` is in seconds."""
+@dataclass(frozen=True)
+class AdapterSupport:
+    loaded: Collection[str] = ()
+    max_rank: int | None = None
+    modules: Collection[str] | None = None  # the only ones that it adapts
+    swaps_in_place: bool = False  # under running requests
 
-    environment: ClassVar[Mapping[str, str]]  # what its container needs
-    api_key_variable: ClassVar[str | None]  # how its container is given the key
-    health_path: ClassVar[str]
-    default_port: ClassVar[int]
+
+@dataclass(frozen=True)
+class Parcel:
+    """Weights or an adapter, in the form that the engine takes them."""
+
+    tensors: Sequence[TensorSpec] = ()
+    buckets: Sequence[Bucket] = ()
+    group: GroupOrder | None = None
+    adapter_config: Mapping[str, Any] | None = None
+    adapter_name: str = ""
+    path: str = ""
+    pickled: bytes = b""
+
+
+class Engine(ABC):
+    """Methods raise SyncError. `timeout` is in seconds. A default stands for a missing feature."""
+
+    product: ClassVar[str]
+    advice: ClassVar[Mapping[int, str]]  # by HTTP status, what is missing from its setup
+    environment: ClassVar[Mapping[str, str]] = {}  # what its container needs
+    api_key_variable: ClassVar[str | None] = None  # how its container is given the key
+    health_path: ClassVar[str | None]  # None if no route answers while it generates
+    default_port: ClassVar[int] = 8000
     wire: ClassVar[Wire]
-    backends: ClassVar[tuple[Backend, ...]]
-    pause_modes: ClassVar[Mapping[InFlight, str]]
-    sender_environment: ClassVar[Mapping[str, str]]
+    backends: ClassVar[tuple[Backend, ...]] = ("nccl",)
+    in_flight_modes: ClassVar[tuple[InFlight, ...]]  # the first is the default
+    can_pause: ClassVar[bool] = True
+    hides_errors: ClassVar[bool] = False  # a load that fails looks like one that worked
+    takes_adapters_by: ClassVar[Literal["path", "pickle", "broadcast"]]
+    lora_flags: ClassVar[str]
 
-    def __init__(self, url: str, api_key: str | None = None) -> None: ...
+    def __init__(self, url: str, api_key: str | None = None) -> None:
+        self._routes = Routes(self.product, url, api_key, self.advice)
 
+    @abstractmethod
     def facts(self) -> EngineFacts:
         """Also checks that the engine is up, and was started with the flags that updates need."""
 
+    @abstractmethod
     def pulse(self) -> Pulse:
         """Answers only if the engine's scheduler does."""
 
     def require_sound(self) -> None:
         """Checks that no earlier failure has left the engine unable to take an update."""
+        self.pulse()
 
+    @abstractmethod
     def blueprint(self, timeout: float) -> Blueprint: ...
 
-    def join(self, group: GroupOrder, member: Member) -> None:
-        """Blocks, and blocks the engine, until every member and the sender have joined."""
+    @abstractmethod
+    def adapter_support(self) -> AdapterSupport | None:
+        """None if it was started without LoRA."""
 
+    @abstractmethod
+    def join(self, group: GroupOrder, member: Member) -> None:
+        """The engine is blocked until every member and the sender have joined."""
+
+    @abstractmethod
     def leave(self) -> None: ...
 
-    def pause(self, in_flight: InFlight, timeout: float) -> None: ...
+    @abstractmethod
+    def pause(self, in_flight: InFlight, timeout: float, dropping: Collection[str] = ()) -> None:
+        """Also unloads the adapters in `dropping`. Keep then lets their requests finish first."""
 
     def begin(self, timeout: float) -> None:
         """Opens an update, clearing any that an earlier sender left open."""
+        return
 
-    def receive(
-        self, tensors: Sequence[TensorSpec], buckets: Sequence[Bucket], timeout: float
-    ) -> None:
-        """Blocks until the sender has broadcast these tensors."""
+    @abstractmethod
+    def receive(self, parcel: Parcel, timeout: float) -> None:
+        """Blocks until the engine has loaded it. VersionRefused means that it changed nothing."""
 
+    @abstractmethod
     def finish(self, timeout: float) -> None:
-        """Finalises the weights, and drops everything cached from the old ones."""
+        """Finalises the weights."""
+
+    @abstractmethod
+    def flush(self, timeout: float) -> None:
+        """Drops everything cached from earlier weights and adapters."""
 
     def checksums(self, timeout: float) -> Mapping[str, str]:
         """The checksum of each parameter, by its key in the blueprint."""
+        return {}
 
-    def set_label(self, label: str) -> None: ...
+    def sample(self, timeout: float) -> object:
+        """Its answer to a fixed prompt, or None if it cannot be asked."""
+        return None
 
-    def resume(self) -> None: ...
+    def set_label(self, label: str) -> None:
+        return
+
+    def resume(self) -> None:
+        return

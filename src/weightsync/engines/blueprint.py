@@ -3,8 +3,15 @@
 from dataclasses import dataclass
 from typing import Literal
 
+# Modules that engines fuse, and the checkpoint's modules that each is made of.
+FUSED = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
+}
+
 # An opaque checksum cannot be predicted, but equal bytes give equal checksums.
-ChecksumKind = Literal["sha256", "sha256-prefix", "opaque"]
+ChecksumKind = Literal["sha256", "sha256-prefix", "opaque", "none"]
 
 
 @dataclass(frozen=True)
@@ -38,8 +45,10 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Blueprint:
-    parameters: tuple[Parameter, ...]
+    parameters: tuple[Parameter, ...]  # empty if the engine does not even reveal names
     dtype: str | None  # of most parameters, if the engine says
     pipelined: bool = False
     sized: bool = True  # if not, layers tell only the TP size
     checksum_kind: ChecksumKind = "sha256"
+    tied: bool | None = False  # its lm_head is listed but is the embedding; None if it does not say
+    complete: bool = True  # if not, it lists only the weights and biases of ordinary layers

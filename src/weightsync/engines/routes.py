@@ -27,23 +27,29 @@ class Routes:
         self.url, self._product, self._advice = url, product, advice
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
 
-    def require_up(self, path: str) -> None:
+    def require_up(self, path: str, timeout: float = QUICK) -> None:
         try:
-            status = podhttp.call("GET", self.url + path, QUICK, headers=self._headers).status
+            status = podhttp.call("GET", self.url + path, timeout, headers=self._headers).status
         except podhttp.NoAnswerError as error:
             raise SyncError("EngineStarting", f"{self.url} is not serving: {error}") from error
         if status >= 500:
             raise SyncError("EngineStarting", f"{self.url}{path} answers {status}")
 
     def request(
-        self, method: str, path: str, timeout: float = QUICK, body: Any = None
+        self,
+        method: str,
+        path: str,
+        timeout: float = QUICK,
+        body: Any = None,
+        *,
+        may_lack: bool = False,
     ) -> podhttp.Reply:
-        """Returns any reply that is not about the engine's setup."""
+        """Returns any reply that is not about the engine's setup. With `may_lack`, a 404 is not."""
         try:
             reply = podhttp.call(method, self.url + path, timeout, json=body, headers=self._headers)
         except podhttp.NoAnswerError as error:
             raise SyncError("EngineUnresponsive", f"{self.url}{path}: {error}") from error
-        if advice := self._advice.get(reply.status):
+        if (advice := self._advice.get(reply.status)) and not (may_lack and reply.status == 404):
             raise SyncError(
                 "EngineMisconfigured", f"{self.url}{path} answers {reply.status}: {advice}"
             )
@@ -52,7 +58,9 @@ class Routes:
     def require_ok(
         self, method: str, path: str, timeout: float = QUICK, body: Any = None
     ) -> podhttp.Reply:
-        reply = self.request(method, path, timeout, body)
+        return self.checked(path, self.request(method, path, timeout, body))
+
+    def checked(self, path: str, reply: podhttp.Reply) -> podhttp.Reply:
         if reply.status != 200:
             detail = reply.body[:600].decode(errors="replace")
             raise SyncError("EngineError", f"{self.url}{path} answered {reply.status}: {detail}")

@@ -1,53 +1,57 @@
-"""SGLang's routes for updates over a torch process group."""
+"""SGLang's routes for updates over a torch process group, adapters and forks."""
 
-import re
+import base64
+import hashlib
+import json
+import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
 from typing import Any, ClassVar
 
-from weightsync.contract import Backend, GroupOrder, InFlight, Member
-from weightsync.engines.base import EngineFacts, Pulse, Wire
+from weightsync.contract import GroupOrder, InFlight, Member
+from weightsync.engines.base import (
+    AdapterSupport,
+    Engine,
+    EngineFacts,
+    Parcel,
+    Pulse,
+    release_numbers,
+)
 from weightsync.engines.blueprint import Blueprint, ChecksumKind, Layer, Parameter
-from weightsync.engines.routes import MAX_WORLD_SIZE, Routes
+from weightsync.engines.routes import MAX_WORLD_SIZE
 from weightsync.errors import SyncError
-from weightsync.manifest import PLAIN_FLOATS, TensorSpec, unwrapped
-from weightsync.packing import Bucket
+from weightsync.manifest import PLAIN_FLOATS, unwrapped
 
 # Always the same, so that a group which a dead sender left behind can be found and destroyed.
 GROUP_NAME = "weightsync"
-_OLDEST, _FIRST_WITH_SHA256, _NEWEST = (0, 5, 21), (1, 0, 1), (1, 0)
+_OLDEST, _NEWEST = (0, 5, 9), (1, 0)
+_FIRST_WITH_BEGIN, _FIRST_WITH_SHA256 = (0, 5, 21), (1, 0, 1)
 _FLUSH_RETRIES = 50
-_ADVICE = {
-    401: "it needs its admin key, from apiKeySecretRef or WEIGHTSYNC_API_KEY",
-    403: "start SGLang with SGLANG_ADMIN_API_KEY, and give that key to WeightSync",
-    404: "is it SGLang?",
-}
 
 
-class Sglang:
+class Sglang(Engine):
+    product = "SGLang"
+    advice: ClassVar[Mapping[int, str]] = {
+        401: "it needs its admin key, from apiKeySecretRef or WEIGHTSYNC_API_KEY",
+        403: "start SGLang with SGLANG_ADMIN_API_KEY, and give that key to WeightSync",
+        404: "is it SGLang?",
+    }
     # By default /health generates a token, so it fails during every pause.
     environment: ClassVar[Mapping[str, str]] = {"SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0"}
-    api_key_variable: ClassVar[str | None] = "SGLANG_ADMIN_API_KEY"
-    health_path: ClassVar[str] = "/health"
-    default_port: ClassVar[int] = 30000
-    wire: ClassVar[Wire] = "process_group"
-    backends: ClassVar[tuple[Backend, ...]] = ("nccl", "gloo")
-    pause_modes: ClassVar[Mapping[InFlight, str]] = {"Keep": "retract", "Abort": "abort"}
-    # SGLang's own defaults. Ranks that disagree about these cannot connect.
-    sender_environment: ClassVar[Mapping[str, str]] = {
-        "NCCL_CUMEM_ENABLE": "0",
-        "NCCL_NVLS_ENABLE": "0",
-        "TORCH_DIST_USE_NCCL2": "0",
-    }
-
-    def __init__(self, url: str, api_key: str | None = None) -> None:
-        self._routes = Routes("SGLang", url, api_key, _ADVICE)
-        self._checksum_kind: ChecksumKind | None = None
+    api_key_variable = "SGLANG_ADMIN_API_KEY"
+    health_path = "/health"
+    default_port = 30000
+    wire = "process_group"
+    backends = ("nccl", "gloo")
+    in_flight_modes = ("Keep", "Abort")
+    takes_adapters_by = "pickle"
+    lora_flags = "--enable-lora, --max-lora-rank and --lora-target-modules"
 
     def facts(self) -> EngineFacts:
         self._routes.require_up("/ping")
         with self._routes.expecting("/server_info"):
-            info = self._server_info()
+            info = self._info
             release, world_size = str(info["version"])[:64], int(info["tp_size"])
             if not 0 < world_size <= MAX_WORLD_SIZE:
                 raise ValueError(f"a tp_size of {world_size}")
@@ -56,32 +60,49 @@ class Sglang:
         self._routes.request(
             "POST", "/destroy_weights_update_group", body={"group_name": "no such group"}
         )
-        known = _release(release)[:2] <= _NEWEST
+        known = self._release[:2] <= _NEWEST
         warning = None if known else f"SGLang {release} is newer than any known release"
-        return EngineFacts(release, world_size, "flattened", warning)
+        # A fork copies parameters as kernels have laid them out, and no buffers or adapters.
+        can_seed = info["dp_size"] == 1 and not (
+            info.get("quantization") or info.get("enable_lora")
+        )
+        return EngineFacts(
+            release, world_size, "flattened", warning, _sender_environment(info), can_seed
+        )
 
     def pulse(self) -> Pulse:
-        self._server_info()  # the one route here that waits for the scheduler
-        paused = self._routes.request("GET", "/ready").status != 200
+        self._routes.call("GET", "/server_info")  # the one route here that waits for the scheduler
+        paused = self._routes.request("GET", "/ready", may_lack=True).status not in (200, 404)
         with self._routes.expecting("/model_info"):
             return Pulse(
                 paused, str(self._routes.call("GET", "/model_info")["weight_version"])[:128]
             )
 
-    def require_sound(self) -> None:
-        self._server_info()
-
     def blueprint(self, timeout: float) -> Blueprint:
         with self._routes.expecting("its model's description"):
-            info, parameters = self._server_info(), []
-            for key in self.checksums(timeout):
+            parameters, layer = [], Layer(tp_size=int(self._info["tp_size"]))
+            for key in (checksums := self.checksums(timeout)):
                 rank, _, name = key.partition(":")
-                layer = Layer(tp_size=int(info["tp_size"]))
                 parameters.append(Parameter(key, unwrapped(name), int(rank), layer))
-            if not parameters:
-                raise ValueError("it lists no parameters")
-            dtype = info["dtype"] if info["dtype"] in PLAIN_FLOATS else None
-            return Blueprint(tuple(parameters), dtype, sized=False, checksum_kind=self._kind())
+            dtype = self._info["dtype"] if self._info["dtype"] in PLAIN_FLOATS else None
+            kind: ChecksumKind = "sha256-prefix" if self._info["device"] == "cpu" else "opaque"
+        if self._release >= _FIRST_WITH_SHA256:
+            kind = "sha256"
+        return Blueprint(
+            tuple(parameters), dtype, sized=False, checksum_kind=kind if checksums else "none"
+        )
+
+    def adapter_support(self) -> AdapterSupport | None:
+        if not self._info.get("enable_lora"):
+            return None
+        with self._routes.expecting("/v1/models"):
+            cards = self._routes.call("GET", "/v1/models")["data"]
+            modules = self._info.get("lora_target_modules")
+            return AdapterSupport(
+                [card["id"] for card in cards if card.get("parent")],
+                self._info.get("max_lora_rank"),
+                None if not modules or "all" in modules else modules,
+            )
 
     def join(self, group: GroupOrder, member: Member) -> None:
         self.leave()
@@ -100,12 +121,17 @@ class Sglang:
             "POST", "/destroy_weights_update_group", body={"group_name": GROUP_NAME}
         )
 
-    def pause(self, in_flight: InFlight, timeout: float) -> None:
-        self._routes.call(
-            "POST", "/pause_generation", timeout, {"mode": self.pause_modes[in_flight]}
-        )
+    def pause(self, in_flight: InFlight, timeout: float, dropping: Collection[str] = ()) -> None:
+        if in_flight == "Abort":
+            self._routes.call("POST", "/pause_generation", timeout, {"mode": "abort"})
+        for name in dropping:  # this waits for the adapter's requests, so none may be frozen yet
+            self._routes.call("POST", "/unload_lora_adapter", timeout, {"lora_name": name})
+        if in_flight != "Abort":
+            self._routes.call("POST", "/pause_generation", timeout, {"mode": "retract"})
 
     def begin(self, timeout: float) -> None:
+        if self._release < _FIRST_WITH_BEGIN:
+            return
         try:
             self._routes.call("POST", "/begin_weight_update", timeout, {})
         except SyncError as error:
@@ -114,11 +140,11 @@ class Sglang:
             self._routes.request("POST", "/end_weight_update", timeout, {})
             self._routes.call("POST", "/begin_weight_update", timeout, {})
 
-    def receive(
-        self, tensors: Sequence[TensorSpec], buckets: Sequence[Bucket], timeout: float
-    ) -> None:
-        specs = {tensor.name: tensor for tensor in tensors}
-        for bucket in buckets:
+    def receive(self, parcel: Parcel, timeout: float) -> None:
+        if parcel.adapter_config:
+            self._load_adapter(parcel, timeout)
+        specs = {tensor.name: tensor for tensor in parcel.tensors}
+        for bucket in parcel.buckets:
             body = {
                 "names": [piece.tensor for piece in bucket],
                 "dtypes": [specs[piece.tensor].dtype for piece in bucket],
@@ -129,8 +155,25 @@ class Sglang:
             }
             self._routes.call("POST", "/update_weights_from_distributed", timeout, body)
 
+    def _load_adapter(self, parcel: Parcel, timeout: float) -> None:
+        config = dict(parcel.adapter_config or {})
+        if config.pop("use_rslora"):  # SGLang always scales by alpha over the rank
+            config["lora_alpha"] *= math.sqrt(config["r"])
+        tensors = base64.b64encode(parcel.pickled).decode()
+        body: dict[str, object] = {"lora_name": parcel.adapter_name, "config_dict": config}
+        route = "/load_lora_adapter_from_tensors"
+        # The field's name changed in some release after 0.5.9, and an empty body reveals it.
+        if b"serialized_named_tensors" in self._routes.request("POST", route, body={}).body:
+            body |= {"serialized_named_tensors": [tensors] * self._info["tp_size"]}
+        else:
+            body |= {"serialized_tensors": tensors}
+        self._routes.call("POST", route, timeout, body)
+
     def finish(self, timeout: float) -> None:
-        self._routes.call("POST", "/end_weight_update", timeout, {})
+        if self._release >= _FIRST_WITH_BEGIN:
+            self._routes.call("POST", "/end_weight_update", timeout, {})
+
+    def flush(self, timeout: float) -> None:
         # A flush fails until aborted requests have left the scheduler. The route's own timeout
         # cannot help: it also waits for kept requests, which stay queued until we resume.
         for _ in range(_FLUSH_RETRIES):
@@ -140,18 +183,22 @@ class Sglang:
         self._routes.require_ok("POST", "/flush_cache", timeout)
 
     def checksums(self, timeout: float) -> Mapping[str, str]:
+        """Empty where the release has none."""
+        action = "raw_checksum" if self._release >= _FIRST_WITH_SHA256 else "checksum"
+        reply = self._routes.request("POST", "/weights_checker", timeout, {"action": action})
+        if b"Unsupported action" in reply.body and self._release < _FIRST_WITH_BEGIN:
+            return {}
         with self._routes.expecting("/weights_checker"):
-            action = "raw_checksum" if self._kind() == "sha256" else "checksum"
             checksums: dict[str, str] = {}
-            for rank in self._routes.call("POST", "/weights_checker", timeout, {"action": action})[
-                "ranks"
-            ]:
+            for rank in self._routes.checked("/weights_checker", reply).json()["ranks"]:
                 place = rank["parallelism_info"]
                 place = place[0] if isinstance(place, list) else place
                 if place.get("role", "target") == "target":
                     checksums |= {
                         f"{place['tp_rank']}:{k}": str(v) for k, v in rank["checksums"].items()
                     }
+            if not checksums:
+                raise ValueError("it lists no parameters")
             return checksums
 
     def set_label(self, label: str) -> None:
@@ -161,28 +208,50 @@ class Sglang:
     def resume(self) -> None:
         self._routes.call("POST", "/continue_generation", body={})
 
-    def _server_info(self) -> Any:
+    def fingerprint(self, timeout: float) -> str:
+        """Equal for two like servers that hold the same weights. Empty if it has no checksums."""
+        checksums = sorted(self.checksums(timeout).items())
+        return hashlib.sha256(json.dumps(checksums).encode()).hexdigest() if checksums else ""
+
+    def open_fork(self, host: str, ports: Sequence[int], group: str, timeout: float) -> None:
+        """Blocks until each rank of a new server has met its twin. Any other count of ports kills
+        this one."""
+        body = {**_fork(host, ports, group), "group_rank": 0, "world_size": 2, "backend": "nccl"}
+        self._routes.call("POST", "/init_weights_send_group_for_remote_instance", timeout, body)
+
+    def send_fork(self, host: str, ports: Sequence[int], group: str, timeout: float) -> None:
+        """Only after `open_fork` has succeeded: some releases die otherwise."""
+        body = _fork(host, ports, group)
+        self._routes.call("POST", "/send_weights_to_remote_instance", timeout, body)
+
+    @cached_property
+    def _info(self) -> Any:
         """Some releases put their API keys in this reply, so no message may quote it."""
         return self._routes.call("GET", "/server_info")
 
-    def _kind(self) -> ChecksumKind:
-        if self._checksum_kind is None:
-            info = self._server_info()
-            older: ChecksumKind = "sha256-prefix" if info["device"] == "cpu" else "opaque"
-            self._checksum_kind = (
-                "sha256" if _release(info["version"]) >= _FIRST_WITH_SHA256 else older
-            )
-        return self._checksum_kind
+    @property
+    def _release(self) -> tuple[int, ...]:
+        with self._routes.expecting("/server_info"):
+            return release_numbers(self._info["version"])
 
 
-def _release(text: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", text)[:3]))
+def _fork(host: str, ports: Sequence[int], group: str) -> dict[str, object]:
+    return {"master_address": host, "ports": ",".join(map(str, ports)), "group_name": group}
+
+
+def _sender_environment(info: Any) -> dict[str, str]:
+    symmetric = bool(info.get("enable_symm_mem"))
+    return {
+        "NCCL_CUMEM_ENABLE": str(int(symmetric)),
+        "NCCL_NVLS_ENABLE": str(int(symmetric or bool(info.get("enable_nccl_nvls")))),
+        "TORCH_DIST_USE_NCCL2": "0",
+    }
 
 
 def _check_setup(info: Any) -> None:
-    if _release(info["version"]) < _OLDEST:
+    if release_numbers(info["version"]) < _OLDEST:
         raise SyncError(
-            "EngineUnsupported", f"SGLang {info['version']} is too old: use 0.5.21 or newer"
+            "EngineUnsupported", f"SGLang {info['version']} is too old: use 0.5.9 or newer"
         )
     # SGLang takes an update's rank from the TP rank alone, so such workers would collide.
     if info["pp_size"] > 1 or (info["dp_size"] > 1 and not info.get("enable_dp_attention")):

@@ -1,9 +1,9 @@
 """Reads a blueprint out of vLLM's checksum keys and its printed module tree."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
-from weightsync.engines.blueprint import Attention, Blueprint, Layer, Parameter
+from weightsync.engines.blueprint import FUSED, Attention, Blueprint, Layer, Parameter
 from weightsync.manifest import unwrapped
 
 _Fields = dict[str, str]
@@ -14,23 +14,70 @@ _LINE = re.compile(r"(?P<indent> +)\((?P<label>[^)]+)\): (?:\d+ x )?(?P<kind>\w+
 
 def read_blueprint(keys: Iterable[str], trees: Iterable[str], dtype: str | None) -> Blueprint:
     """Raises ValueError if the keys or trees are not vLLM's."""
-    modules: dict[str, _Fields] = {}
-    for tree in set(trees):  # each pipeline stage prints its own layers
-        for path, fields in _modules(tree):
-            if fields["kind"] != "PPMissingLayer":
-                modules[path] = fields
+    modules = _all_modules(trees)
     parameters, pipelined = [], False
     for key in keys:
         if not (parts := _KEY.fullmatch(key)):
             raise ValueError(f"{key!r} names no rank and parameter")
-        path = parts["name"].rpartition(".")[0]
-        sibling = modules.get(path.removesuffix(".base_layer").rpartition(".")[0] + ".attn", {})
-        layer = _layer(modules.get(path, {}), sibling)
+        layer = _layer_at(parts["name"].rpartition(".")[0], modules)
         parameters.append(Parameter(key, unwrapped(parts["name"]), int(parts["tp"]), layer))
         pipelined |= parts["pp"] != "0"
     if not parameters:
         raise ValueError("it lists no parameters")
     return Blueprint(tuple(parameters), dtype, pipelined)
+
+
+def infer_blueprint(trees: Iterable[str], dtype: str | None, *, tied: bool | None) -> Blueprint:
+    """For releases that list modules but not parameters."""
+    modules, parameters = _all_modules(trees), []
+    for path, fields in modules.items():
+        layer, attributes = _layer_at(path, modules), ["weight"]
+        if path.endswith(".experts"):
+            attributes = ["w13_weight", "w2_weight"]
+        elif layer.kind == "other" or ".experts." in path:
+            continue
+        elif fields.get("bias") == "True":
+            attributes.append("bias")
+        names = [unwrapped(f"{path}.{attribute}") for attribute in attributes]
+        parameters += [Parameter(name, name, 0, layer) for name in names]
+    if not parameters:
+        raise ValueError("it lists no layers")
+    return Blueprint(tuple(parameters), dtype, checksum_kind="none", tied=tied, complete=False)
+
+
+def adapted_modules(trees: Iterable[str]) -> set[str]:
+    return wrapped_in_lora(f"{path}." for path in _all_modules(trees))
+
+
+def wrapped_in_lora(names: Iterable[str]) -> set[str]:
+    """The checkpoint's modules that an engine with these parameter names has wrapped."""
+    wrapped = set()
+    for name in names:
+        path, found, _ = name.partition(".base_layer.")
+        if found:
+            module = path.rpartition(".")[2]
+            parts = (module, *FUSED.get(module, ()))
+            wrapped |= {path.removesuffix(module) + part for part in parts}
+    return wrapped
+
+
+def under_lora(name: str, wrapped: Collection[str]) -> str:
+    path, _, attribute = name.rpartition(".")
+    return f"{path}.base_layer.{attribute}" if path in wrapped else name
+
+
+def _all_modules(trees: Iterable[str]) -> dict[str, _Fields]:
+    return {
+        path: fields
+        for tree in dict.fromkeys(trees)  # each pipeline stage prints its own layers
+        for path, fields in _modules(tree)
+        if fields["kind"] != "PPMissingLayer"
+    }
+
+
+def _layer_at(path: str, modules: dict[str, _Fields]) -> Layer:
+    sibling = modules.get(path.removesuffix(".base_layer").rpartition(".")[0] + ".attn", {})
+    return _layer(modules.get(path, {}), sibling)
 
 
 def _modules(tree: str) -> Iterator[tuple[str, _Fields]]:

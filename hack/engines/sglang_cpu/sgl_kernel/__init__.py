@@ -4,6 +4,8 @@ import importlib.abc
 import importlib.machinery
 import sys
 
+from . import on_cpu
+
 
 def _absent_kernels(module):
     def lookup(name):
@@ -31,3 +33,4 @@ class _Submodules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 __getattr__ = _absent_kernels(__name__)
 sys.meta_path.append(_Submodules())
+on_cpu.install()

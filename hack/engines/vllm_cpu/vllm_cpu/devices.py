@@ -21,5 +21,6 @@ def install() -> None:
     communicator._init_comm = lambda self, device: init_comm(self, torch.device("cpu"))
     communicator.broadcast = lambda self, tensor, src, stream=None: broadcast(self, tensor, src)
     pynccl.current_stream = lambda: SimpleNamespace(cuda_stream=0, synchronize=lambda: None)
+    torch.cuda.synchronize = lambda device=None: None  # ms-swift's workers call it
     torch.accelerator.current_device_index = lambda: 0
     torch.accelerator.device_index = lambda index: contextlib.nullcontext()
