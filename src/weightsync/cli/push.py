@@ -105,9 +105,8 @@ def _print_report(report: UpdateReport, *, can_pause: bool) -> None:
         console.error(f"{url} {state}: {cause}")
     if any(outcome.result != "Updated" for outcome in report.outcomes.values()):
         raise typer.Exit(1)
-    print(
-        f"Sent {decimal(report.bytes)} in {report.transfer_seconds or report.seconds:.2f} s ({version.digest})"
-    )
+    seconds = report.transfer_seconds or report.seconds
+    print(f"Sent {decimal(report.bytes)} in {seconds:.2f} s ({version.digest})")
 
 
 def _parsed(what: str, parse: Callable[[str], _Value], text: str) -> _Value:

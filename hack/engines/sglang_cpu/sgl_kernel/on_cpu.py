@@ -39,7 +39,10 @@ class _AfterImport(importlib.abc.MetaPathFinder):
 
 
 def _unpinned(create):
-    return lambda *arguments, pin_memory=False, **options: create(*arguments, **options)
+    def create_unpinned(*arguments, **options):
+        return create(*arguments, **options | {"pin_memory": False})
+
+    return create_unpinned
 
 
 def install():
