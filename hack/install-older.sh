@@ -25,7 +25,9 @@ install_sglang() {
   # SGLang imports torchvision, and this pair of releases works together.
   printf 'torch==2.14.1\ntorchvision==0.29.1\n' >"$scratch/overrides.txt"
   install_into "$1" --excludes "$ENGINES/sglang-gpu-only.txt" "sglang==$2"
-  cp -r "$ENGINES/sglang_cpu/sgl_kernel" "$1"/lib/*/site-packages/
+  local packages=("$1"/lib/*/site-packages)
+  cp -r "$ENGINES/sglang_cpu/sgl_kernel" "$ENGINES/older/sglang_cpu_older.py" "${packages[0]}"
+  echo "import sglang_cpu_older" >>"${packages[0]}/sgl_kernel/__init__.py"
 }
 
 install_into() {

@@ -8,6 +8,8 @@ import contextlib
 import torch
 from vllm.distributed.device_communicators import pynccl
 from vllm.distributed.weight_transfer import nccl_engine, packed_tensor
+from vllm.platforms.interface import CpuArchEnum
+from vllm.v1.attention.backends import cpu_attn
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 _HOST = torch.device("cpu")
@@ -18,10 +20,13 @@ class _Stream:
 
     cuda_stream = 0
 
+    def __init__(self, device=None):
+        pass
+
     def synchronize(self):
         pass
 
-    def wait_stream(self, stream):
+    def wait_event(self, event):
         pass
 
 
@@ -52,9 +57,11 @@ def _use_host() -> None:
         device=_no_context,
         stream=_no_context,
     )
+    accelerator = _Overlay(torch.accelerator, current_stream=_Stream)
     for module in (pynccl, nccl_engine, packed_tensor):
-        module.torch = _Overlay(torch, cuda=cuda, empty=_empty_on_host)
+        module.torch = _Overlay(torch, cuda=cuda, accelerator=accelerator, empty=_empty_on_host)
     pynccl.current_stream = _Stream
+    torch.Tensor.record_stream = lambda self, stream: None
     # pynccl takes an index to mean a GPU, but uses a device as it is.
     torch.accelerator.current_device_index = lambda: _HOST
     torch.accelerator.device_index = _no_context
@@ -65,3 +72,5 @@ class HostWorker(CPUWorker):
         super().init_device()
         self.device = _HOST  # 0.17 leaves it unset, and its update_weights needs it
         _use_host()
+        # Otherwise 0.17 prefills without reading the KV cache, which is wrong after a cache hit.
+        cpu_attn._CPU_ARCH_PREFER_MIXED_BATCH = (CpuArchEnum.OTHER,)
