@@ -3,20 +3,26 @@ PYTHON := $(abspath $(BIN))/python
 ON_CLUSTER := hack/cluster/run.sh $(PYTHON)
 # In a PID namespace, no engine outlives the tests, however they end.
 CONTAINED := unshare --pid --fork --kill-child --mount-proc $(PYTHON)
-LAB := dev nccl vllm model cluster product
+LAB := dev nccl vllm cluster product
+OLDER := vllm-0.17.1 vllm-0.26.0 vllm-0.34.0 sglang-0.5.9 sglang-0.5.20
 
-.PHONY: demo test test-quick test-gpu lint generate bench clean
+.PHONY: demo test test-all test-quick test-gpu lint generate bench clean
 
 demo:
 	@hack/cluster/check.sh
-	@hack/install.sh $(LAB)
+	@hack/install.sh $(LAB) model
 	@$(ON_CLUSTER) -m hack.demo
 
 test: lint
 	@hack/cluster/check.sh
-	hack/install.sh $(LAB) sglang
-	$(CONTAINED) -m pytest -m "not cluster"
-	$(ON_CLUSTER) -m pytest -m cluster
+	hack/install.sh $(LAB) sglang swift
+	$(CONTAINED) -m pytest -m "not cluster and not extended"
+	$(ON_CLUSTER) -m pytest -m "cluster and not extended"
+
+test-all: test
+	hack/install-older.sh $(OLDER)
+	$(CONTAINED) -m pytest -m "extended and not cluster"
+	$(ON_CLUSTER) -m pytest -m "extended and cluster"
 
 # For daily work: no torch process, engine or cluster.
 test-quick: lint

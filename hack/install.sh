@@ -89,8 +89,10 @@ install_sglang() {
 install_model() {
   "$REPO/.venv/bin/python" - "$MODEL" "$RUNTIME/models/smollm2" <<'PYTHON'
 import sys
-from huggingface_hub import snapshot_download
-snapshot_download(sys.argv[1], local_dir=sys.argv[2], allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns=["*/*"])
+from huggingface_hub import hf_hub_download
+# By name, since some mirrors of the Hub cannot list a repository.
+for name in ("config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"):
+    hf_hub_download(sys.argv[1], name, local_dir=sys.argv[2])
 PYTHON
   chmod -R a+rX "$RUNTIME/models"
 }

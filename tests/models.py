@@ -61,7 +61,9 @@ def with_tokenizer(folder):
     words = Tokenizer(WordLevel(vocabulary, unk_token="<unk>"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     special = {"unk_token": "<unk>", "eos_token": "<eos>"}
-    PreTrainedTokenizerFast(tokenizer_object=words, **special).save_pretrained(folder)
+    template = "{% for message in messages %}{{ message.content }}{% endfor %}"
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template, **special)
+    tokenizer.save_pretrained(folder)
     return folder
 
 
