@@ -1,54 +1,80 @@
 """Finds out whether loads work at all on an engine that hides their errors.
 
-Zeros are loaded first, and the real tensors after. If the engine answers a prompt in exactly the
-same way both times, the real ones did not arrive. It is done once for each set of shapes.
+A request is loaded in order, up to its first error. So a trial request ends with zeros for the
+model's final norm: if restoring the norm does not change the engine's answer, the request failed.
+An adapter loads whole or not at all, so it is compared with one of zeros. Both are done once for
+each set of shapes.
 """
 
 import hashlib
 import re
+from collections.abc import Iterator, Sequence
 
-from weightsync.errors import SyncError
+from weightsync.engines.base import Parcel
+from weightsync.errors import SyncError, some_of
 from weightsync.manifest import Manifest, TensorSpec
+from weightsync.packing import pack
 from weightsync.store import Version
+from weightsync.torchjobs.placement import role_of
 from weightsync.torchjobs.receiver import Receiver, remaining
-from weightsync.torchjobs.shipments import of_adapter, of_weights, zeros
+from weightsync.torchjobs.shipments import Shipment, of_adapter, of_weights, zeros
 from weightsync.torchjobs.transfer import Transfer
 
-_FINAL_NORM = re.compile(r"(^|\.)(language_)?model\.norm\.weight$")
+_FINAL_NORM = re.compile(r"((language_)?model\.)+norm\.weight|transformer\.(ln|norm)_f\.weight")
 _ADAPTABLE = re.compile(r"layers\.\d+\.(self_attn\.o_proj|mlp\.down_proj)\.weight$")
+_WIDEST_ITEM = 8
 
 
 class Rehearsal:
     def __init__(self, receiver: Receiver, transfer: Transfer, deadline: float) -> None:
         self._receiver, self._transfer, self._deadline = receiver, transfer, deadline
-        self._blank_answer: object = None
+        self._engine = receiver.engine
 
-    def blank(self, version: Version) -> None:
-        self._blank_answer, manifest, group = None, version.manifest, self._transfer.group
-        specs = [*manifest.tensors.values()]
-        if frozenset(specs) in self._receiver.rehearsed:
+    def require_possible(self, weights: Shipment) -> None:
+        if self._engine.guesses_names and not (self._engine.can_sample and _final_norm(weights)):
+            raise SyncError(
+                "VersionRefused",
+                "with LoRA on, whole weights need a trial, which this server or model does not"
+                " allow: send it only adapters, or start it without LoRA",
+            )
+
+    def try_weights(self, weights: Shipment) -> None:
+        shapes, norm = frozenset(weights.parcel.tensors), _final_norm(weights)
+        if shapes in self._receiver.rehearsed or not (norm and self._engine.can_sample):
             return
-        if manifest.is_adapter:
-            if _has_no_effect(manifest):
-                return
-            shipment = of_adapter(zeros(specs), manifest.config, group)
-        elif norms := [spec for spec in specs if _FINAL_NORM.search(spec.name)]:
-            shipment = of_weights(zeros(norms), norms, group)
-        else:
+        for tensors in _unlike_buckets(weights, norm):
+            if not self._loads(weights, tensors, norm) and not (
+                self._engine.guess_other_names() and self._loads(weights, tensors, norm)
+            ):
+                names = some_of([tensor.name for tensor in tensors])
+                raise _not_loaded(names, "is it a model of the same size?")
+        self._receiver.rehearsed.add(shapes)
+
+    def _loads(self, weights: Shipment, tensors: Sequence[TensorSpec], norm: TensorSpec) -> bool:
+        group, trial = self._transfer.group, [*tensors, norm]
+        restore = of_weights(weights.stored, [norm], group)
+        self._transfer.run_for(self._receiver, restore)
+        parcel = Parcel(trial, pack(trial, "unpadded", sum(each.nbytes for each in trial)), group)
+        answer = self._answer_after(Shipment({**weights.stored, **zeros([norm])}, parcel))
+        return answer != self._answer_after(restore)
+
+    def load_adapter(self, adapter: Version) -> None:
+        manifest, group = adapter.manifest, self._transfer.group
+        real = of_adapter(adapter.checkpoint.tensors, manifest.config, group)
+        shapes = frozenset(manifest.tensors.values())
+        if shapes in self._receiver.rehearsed or not self._engine.can_sample:
+            self._transfer.run_for(self._receiver, real)
             return
+        blank = self._answer_after(of_adapter(zeros([*shapes]), manifest.config, group))
+        if blank != self._answer_after(real):
+            self._receiver.rehearsed.add(shapes)
+        elif not _has_no_effect(manifest):
+            rank = manifest.config["r"]
+            raise _not_loaded(adapter.name, f"is --vllm_max_lora_rank at least {rank}?")
+
+    def _answer_after(self, shipment: Shipment) -> object:
         self._transfer.run_for(self._receiver, shipment)
-        self._blank_answer = self._receiver.engine.sample(remaining(self._deadline))
-
-    def confirm(self, version: Version) -> None:
-        if self._blank_answer is None:
-            return
-        if self._receiver.engine.sample(remaining(self._deadline)) == self._blank_answer:
-            advice = "is it a model of the same size?"
-            if version.manifest.is_adapter:
-                advice = f"is --vllm_max_lora_rank at least {version.manifest.config['r']}?"
-            message = f"the engine acknowledged {version.name} but did not load it: {advice}"
-            raise SyncError("EngineError", f"{message} Its log has the cause")
-        self._receiver.rehearsed.add(frozenset(version.manifest.tensors.values()))
+        return self._engine.sample(remaining(self._deadline))
 
     def clear_adapter(self, weights: Manifest) -> None:
         """There is no route to unload an adapter, so one that does nothing takes its place."""
@@ -63,6 +89,28 @@ class Rehearsal:
                 shipment = of_adapter(zeros(specs), config, self._transfer.group)
                 self._transfer.run_for(self._receiver, shipment)
                 return
+
+
+def _final_norm(weights: Shipment) -> TensorSpec | None:
+    return next((each for each in weights.parcel.tensors if _FINAL_NORM.fullmatch(each.name)), None)
+
+
+def _unlike_buckets(weights: Shipment, norm: TensorSpec) -> Iterator[list[TensorSpec]]:
+    """Between them, these have a tensor of each role, dtype and shape."""
+    seen: set[TensorSpec] = set()
+    for bucket in weights.parcel.buckets:
+        specs = [weights.stored[piece.tensor].spec for piece in bucket]
+        # After an odd size, the norm would not be aligned.
+        specs = [each for each in specs if each != norm and each.nbytes % _WIDEST_ITEM == 0]
+        kinds = {TensorSpec(role_of(each.name), each.dtype, each.shape) for each in specs}
+        if kinds - seen:
+            seen |= kinds
+            yield specs
+
+
+def _not_loaded(what: str, advice: str) -> SyncError:
+    message = f"the engine acknowledged {what} but did not load it: {advice}"
+    return SyncError("EngineError", f"{message} Its log has the cause")
 
 
 def _has_no_effect(adapter: Manifest) -> bool:

@@ -117,6 +117,8 @@ class Update:
             if whole and self._transfer:
                 group = self._transfer.group
                 self._weights = shipments.of_weights(whole.checkpoint.tensors, tensors, group)
+                if self._rehearsal:
+                    self._rehearsal.require_possible(self._weights)
                 self._transfer.load(self._weights)
             for version in filter(None, (whole, adapter)):
                 version.checkpoint.require_intact()
@@ -141,8 +143,8 @@ class Update:
 
     def _begin(self, receiver: Receiver) -> None:
         receiver.begin(self._admissions[receiver], self._deadline)
-        if self._rehearsal and self._cargo.whole:
-            self._rehearsal.blank(self._cargo.whole)
+        if self._rehearsal and self._weights:
+            self._rehearsal.try_weights(self._weights)
 
     def _complete(self, receiver: Receiver) -> Outcome:
         """Resumes the engine only if its weights pass the read-back."""
@@ -151,10 +153,9 @@ class Update:
         if cargo.predictor and admission.placement:
             engine.finish(remaining(self._deadline))
             evidence = receiver.verify(cargo.predictor, admission.placement, self._deadline)
-            if self._rehearsal:
-                self._rehearsal.confirm(cargo.predictor.version)
-                if admission.has_lora and receiver.may_hold_adapter and not cargo.adapter:
-                    self._rehearsal.clear_adapter(cargo.predictor.version.manifest)
+            stale = admission.has_lora and receiver.may_hold_adapter and not cargo.adapter
+            if self._rehearsal and stale:
+                self._rehearsal.clear_adapter(cargo.predictor.version.manifest)
         receiver.may_hold_adapter = cargo.adapter is not None
         if cargo.adapter:
             evidence = "Labelled"  # no checksum covers an adapter
@@ -172,13 +173,8 @@ class Update:
 
     def _load_adapter(self, receiver: Receiver, adapter: Version) -> None:
         config, timeout = adapter.manifest.config, remaining(self._deadline)
-        if self._rehearsal and self._transfer:
-            self._rehearsal.blank(adapter)
-            shipment = shipments.of_adapter(
-                adapter.checkpoint.tensors, config, self._transfer.group
-            )
-            self._transfer.run_for(receiver, shipment)
-            self._rehearsal.confirm(adapter)
+        if self._rehearsal:
+            self._rehearsal.load_adapter(adapter)
             adapter.checkpoint.require_intact()
             return
         stager = self._order.stagers.get(receiver.member.key)

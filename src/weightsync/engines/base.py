@@ -138,9 +138,22 @@ class Engine(ABC):
         """The checksum of each parameter, by its key in the blueprint."""
         return {}
 
+    @property
+    def can_sample(self) -> bool:
+        return False
+
     def sample(self, timeout: float) -> object:
-        """Its answer to a fixed prompt, or None if it cannot be asked."""
+        """Its answer to a fixed prompt."""
         return None
+
+    @property
+    def guesses_names(self) -> bool:
+        """Whether only a trial can show by which names it takes its weights."""
+        return False
+
+    def guess_other_names(self) -> bool:
+        """False if there are no others."""
+        return False
 
     def set_label(self, label: str) -> None:
         return

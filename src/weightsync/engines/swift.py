@@ -37,6 +37,7 @@ class Swift(Engine):
     hides_errors = True
     takes_adapters_by = "broadcast"
     lora_flags = "--vllm_enable_lora true and --vllm_max_lora_rank"
+    _plain_names = True
 
     def facts(self) -> EngineFacts:
         self._routes.require_up("/health/", _PATIENCE)
@@ -88,18 +89,31 @@ class Swift(Engine):
         for cache in ("encoder", "mm"):  # these two answer False even when they work
             self._reset(cache, timeout)
 
+    @property
+    def can_sample(self) -> bool:
+        """Not if a request would run the user's tools."""
+        return not any(map(self._engine_type.get, ("enable_multi_turn", "use_gym_env")))
+
     def sample(self, timeout: float) -> object:
-        if self._engine_type.get("enable_multi_turn") or self._engine_type.get("use_gym_env"):
-            return None  # a request would run the user's tools
         self.flush(timeout)
         reply = self._routes.require_ok("POST", "/infer/", timeout, _SAMPLE)
         with self._routes.expecting("/infer/"):
             return reply.json()[0]["response"]["choices"][0]["logprobs"]
 
+    @property
+    def guesses_names(self) -> bool:
+        """Before 0.28, vLLM needs .base_layer in adapted layers' names, and later it refuses that.
+        ms-swift does not say which release it runs on."""
+        return bool(self._adapted)
+
+    def guess_other_names(self) -> bool:
+        self._plain_names = not self._plain_names
+        return self.guesses_names
+
     def _describe(self, bucket: Bucket, specs: Mapping[str, TensorSpec]) -> list[dict[str, Any]]:
         return [
             {
-                "name": under_lora(piece.tensor, self._adapted),
+                "name": under_lora(piece.tensor, () if self._plain_names else self._adapted),
                 "dtype": f"torch.{specs[piece.tensor].dtype}",
                 "shape": specs[piece.tensor].shape,
                 "start_idx": piece.offset,
