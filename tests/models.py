@@ -42,6 +42,11 @@ def save_llama(
     return folder
 
 
+def save_mixture(folder, seed):
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    return save_llama(folder, seed, family="qwen3_moe", head_dim=32, **experts)
+
+
 def save_adapter(folder, base, seed, **settings):
     """With no seed, it is as PEFT makes it before training, and changes nothing."""
     torch.manual_seed(seed or 0)

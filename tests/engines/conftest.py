@@ -51,8 +51,10 @@ def start_sglang(serve):
 @pytest.fixture(scope="session")
 def start_swift(serve):
     def start(model, *flags):
-        command = [lab.RUNTIME / "swift/bin/swift", "rollout", "--api_key", KEY, *flags]
-        return serve(lambda port: [*command, *lab.swift_flags(model, "127.0.0.1", port)], {})
+        command = [lab.RUNTIME / "swift/bin/swift", "rollout", "--api_key", KEY]
+        return serve(
+            lambda port: [*command, *lab.swift_flags(model, "127.0.0.1", port), *flags], {}
+        )
 
     return start
 

@@ -10,6 +10,7 @@ from hack.lab import ask
 from tests.models import greedy_tokens, raw, tensors_in, version_of
 from weightsync.engines import DRIVERS
 from weightsync.engines.base import HALF_LOADED, Pulse
+from weightsync.errors import SyncError
 from weightsync.manifest import unwrapped
 from weightsync.torchjobs import update
 from weightsync.torchjobs.push import Push
@@ -20,20 +21,17 @@ PROMPT = [(index * 37) % 290 + 5 for index in range(300)]
 
 
 class Subject:
-    def __init__(self, kind, url):
+    def __init__(self, kind, url, evidence=None):
         self.kind, self.url = kind, url
         self.engine = next((name for name in DRIVERS if name in kind), "vllm")
         self.driver = DRIVERS[self.engine](url, KEY)
+        self.evidence = evidence or ("Acknowledged" if self.engine == "swift" else "Checksummed")
 
     def pushing(self, *others, bucket_bytes=30_000):
         backend = "gloo" if self.engine == "sglang" else "nccl"
         return contextlib.closing(
             Push([self.url, *others], self.engine, bucket_bytes, 60, None, backend, KEY)
         )
-
-    @property
-    def evidence(self):
-        return "Acknowledged" if self.engine == "swift" else "Checksummed"
 
     def generate(self, count=12, adapter=None):
         if self.engine == "sglang":
@@ -85,19 +83,21 @@ class Subject:
         """An update whose sender dies after three buckets."""
         with pytest.MonkeyPatch.context() as patch, self.pushing() as push:
             load = update.Sender.load
-            patch.setattr(
-                update.Sender,
-                "load",
-                lambda self, t, buckets, d, **k: load(self, t, buckets[:3], d, **k),
-            )
-            sent = []
 
-            def die_at_the_third(done, total):
-                sent.append(done)
-                if len(sent) == 3:
-                    push._groups[0].sender.kill()
+            def load_three(sender, tensors, buckets, deadline, **options):
+                load(sender, tensors, buckets[:3], deadline, **options)
+                sender.doomed = len(buckets) > 3
 
-            report = push.update(version_of(folder), progress=die_at_the_third)
+            def send_and_die(sender, *arguments):
+                send(sender, *arguments)
+                if sender.doomed:
+                    sender.kill()
+                    raise SyncError("SenderFailed", "it was killed")
+
+            send = update.Sender.send
+            patch.setattr(update.Sender, "load", load_three)
+            patch.setattr(update.Sender, "send", send_and_die)
+            report = push.update(version_of(folder))
         assert report.outcomes[self.url].result == "Failed"
         if self.driver.can_pause:
             assert self.driver.pulse() == Pulse(paused=True, label=HALF_LOADED)

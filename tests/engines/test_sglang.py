@@ -14,6 +14,7 @@ from weightsync.errors import SyncError
 pytestmark = [pytest.mark.engine, pytest.mark.usefixtures("on_cpu")]
 
 
+@pytest.mark.extended
 def test_one_group_spans_servers_of_two_releases(sglang, older_sglang, models):
     with Subject("sglang", sglang).pushing(older_sglang) as push:
         for name in "ab":

@@ -9,7 +9,8 @@ import pytest
 from hack import lab
 from tests.engines.subject import PROMPT, Subject
 from tests.job.test_refusals import RECORDED
-from tests.models import altered, greedy_tokens, save_llama, version_of
+from tests.models import greedy_tokens, save_llama, version_of
+from weightsync import podhttp
 from weightsync.engines.vllm import Vllm
 from weightsync.errors import SyncError
 
@@ -36,6 +37,7 @@ def test_the_recorded_description_is_still_what_vllm_says(vllm_tp2):
     assert {"checksums": [*Vllm(vllm_tp2).checksums(30)], "trees": trees} == RECORDED
 
 
+@pytest.mark.extended
 def test_qwen2_on_two_ranks_is_updated_until_an_error_puts_them_out_of_step(start_vllm, tmp_path):
     """Qwen2 adds biases to split, and here a key head for each rank and tied embeddings."""
     settings = {"family": "qwen2", "num_key_value_heads": 2, "tie_word_embeddings": True}
@@ -51,21 +53,30 @@ def test_qwen2_on_two_ranks_is_updated_until_an_error_puts_them_out_of_step(star
         assert Vllm(url).pulse().paused
 
 
-def test_a_mixture_of_experts_with_a_native_model_class(start_vllm, tmp_path):
-    settings = {
-        "family": "qwen3_moe",
-        "num_experts": 4,
-        "num_experts_per_tok": 2,
-        "moe_intermediate_size": 32,
-        "head_dim": 32,
-    }
-    boot, newer = (save_llama(tmp_path / f"v{seed}", seed, **settings) for seed in range(2))
-    with start_vllm(boot, *lab.WEIGHT_TRANSFER) as url, pushing(url) as push:
-        assert push.update(version_of(newer)).outcomes[url].evidence == "Checksummed"
-        assert generate(url) == greedy_tokens(newer, PROMPT, 12)
-        expert = "model.layers.1.mlp.experts.3.up_proj.weight"
-        cut = altered(boot, tmp_path / "cut", lambda tensors: tensors.pop(expert))
-        assert f"lacks {expert}" in push.update(version_of(cut)).outcomes[url].problem.message
+@pytest.mark.extended
+def test_every_rank_of_two_data_parallel_replicas_is_updated(start_vllm, models):
+    with start_vllm(models / "boot", *lab.WEIGHT_TRANSFER, "--data-parallel-size=2") as url:
+        Subject("vllm_tp2", url).load(models / "a")
+        request = {"prompt": PROMPT, "max_tokens": 12, "temperature": 0, "return_token_ids": True}
+        for rank in "01":
+            reply = lab.ask(url, "/v1/completions", request, headers={"X-data-parallel-rank": rank})
+            assert reply["choices"][0]["token_ids"] == greedy_tokens(models / "a", PROMPT, 12)
+
+
+@pytest.mark.parametrize("level", [1, 2])
+def test_a_sleeping_engine_is_left_alone_until_it_is_woken(vllm, models, level):
+    engine = Subject("vllm", vllm)
+    with engine.pushing() as push:
+        push.update(version_of(models / "a"))
+        assert podhttp.call("POST", f"{vllm}/sleep?level={level}", 60).status == 200
+        try:
+            outcome = push.update(version_of(models / "b")).outcomes[vllm]
+            assert engine.driver.pulse().sleep_level == level
+        finally:
+            assert podhttp.call("POST", f"{vllm}/wake_up", 60).status == 200
+        assert (outcome.result, outcome.problem.reason) == ("Untouched", "EngineAsleep")
+        assert push.update(version_of(models / "b")).outcomes[vllm].result == "Updated"
+    engine.assert_serves(models / "b")
 
 
 @pytest.mark.parametrize(

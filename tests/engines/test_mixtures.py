@@ -1,0 +1,31 @@
+"""A tiny mixture of experts, whose tensors every engine stacks and renames."""
+
+import pytest
+
+from hack import lab
+from tests.engines.subject import PROMPT, Subject
+from tests.models import altered, greedy_tokens, save_mixture, version_of, with_tokenizer
+
+pytestmark = [pytest.mark.engine, pytest.mark.usefixtures("on_cpu")]
+EXPERT = "model.layers.1.mlp.experts.3.up_proj.weight"
+EXTENDED = [pytest.param(kind, marks=pytest.mark.extended) for kind in ("sglang", "swift")]
+
+
+@pytest.mark.parametrize("kind", ["vllm", *EXTENDED])
+def test_a_then_b_then_a_and_never_without_an_expert(
+    kind, start_vllm, start_sglang, start_swift, tmp_path
+):
+    boot, a, b = (save_mixture(tmp_path / f"v{seed}", seed) for seed in range(3))
+    starting = {
+        "vllm": start_vllm(boot, *lab.WEIGHT_TRANSFER),
+        "sglang": start_sglang("sglang/1.0.1", boot),
+        "swift": start_swift(with_tokenizer(boot), "--model_type", "qwen3_moe"),
+    }
+    with starting[kind] as url, (engine := Subject(kind, url)).pushing() as push:
+        for folder in (a, b, a):
+            assert push.update(version_of(folder)).outcomes[url].evidence == engine.evidence
+            assert engine.generate() == greedy_tokens(folder, PROMPT, 12)
+        cut = altered(b, tmp_path / "cut", lambda tensors: tensors.pop(EXPERT))
+        outcome = push.update(version_of(cut)).outcomes[url]
+        assert (outcome.result, f"lacks {EXPERT}" in outcome.problem.message) == ("Refused", True)
+        assert engine.generate() == greedy_tokens(a, PROMPT, 12)
