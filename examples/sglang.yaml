@@ -14,6 +14,7 @@ spec:
     - name: serve
       engine: sglang
       apiKeySecretRef: {name: engine, key: admin}
+      bootstrap: Seed # a new pod copies its weights from a running one
       deployment:
         replicas: 2
         template:

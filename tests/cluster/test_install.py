@@ -56,7 +56,12 @@ def test_defaults_are_filled_in():
         ({"timeout": "1s"}, "between 5s and 24h"),
         ({"version": "step 1"}, "spec.version"),
         ({"rollouts": [{"name": "serve", "engine": "vllm"}]}, "either podSelector or deployment"),
-        ({"rollouts": [{**ROLLOUT, "transfer": {"backend": "gloo"}}]}, "only the nccl backend"),
+        ({"rollouts": [{**ROLLOUT, "transfer": {"backend": "gloo"}}]}, "only SGLang has the gloo"),
+        ({"rollouts": [{**ROLLOUT, "bootstrap": "Seed"}]}, "only SGLang forks"),
+        (
+            {"rollouts": [{**ROLLOUT, "engine": "swift", "strategy": {"inFlight": "Keep"}}]},
+            "only the Drain mode",
+        ),
         (
             {"rollouts": [{**ROLLOUT, "engine": "sglang", "strategy": {"inFlight": "Drain"}}]},
             "no Drain",
