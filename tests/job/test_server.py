@@ -2,37 +2,18 @@
 
 import dataclasses
 import socket
-import threading
 
 import pytest
 
 from hack.lab import wait_until
+from tests.job.conftest import CONTAINER
 from tests.models import copied, free_port, holds
-from weightsync.contract import GroupOrder, JobIdentity, Member, SourceOrder, UpdateOrder
+from weightsync.contract import GroupOrder, Member, SourceOrder, UpdateOrder
 from weightsync.engines.invite import invite
 from weightsync.errors import SyncError
 from weightsync.operator.job_client import JobClient, JobGoneError
-from weightsync.operator.pods import Container
-from weightsync.torchjobs.job import Job
-from weightsync.torchjobs.server import JobServer
 
 pytestmark = pytest.mark.slow
-CONTAINER = Container("default", "trainer", "main", "key", "127.0.0.1")
-
-
-@pytest.fixture
-def job(on_cpu):
-    identity = JobIdentity("owner", "build", "127.0.0.1", free_port(), "secret")
-    with JobServer(identity) as server:
-        server.job = Job()
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-        client = JobClient(CONTAINER, identity, lambda: None)
-        yield client
-        for group in client.state().groups:
-            client.close(group.order.attempt)
-        client.stop()
-        client.forget()
-        server.shutdown()
 
 
 def order_for(engine, attempt, port=None):
