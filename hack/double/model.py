@@ -33,7 +33,9 @@ class Model:
     def tree(self) -> str:
         lines, open_path = ["Model()("], []
         modules = {
-            n.removesuffix(".weight"): self._describe(n, p) for n, p in self._parameters().items()
+            n.removesuffix(".weight"): self._describe(n, p)
+            for n, p in self._parameters().items()
+            if not n.endswith("_scale")
         }
         heads, kv_heads = self.config["num_attention_heads"], self.config["num_key_value_heads"]
         size = self.config["hidden_size"] // heads
@@ -69,4 +71,5 @@ class Model:
             sizes = f"org_vocab_size={rows}, num_embeddings_padded={rows}"
             return f"VocabParallelEmbedding(embedding_dim={columns}, {sizes}, tp_size=1)"
         split = "gather_output=False" if len(parts) > 1 else "reduce_results=True"
+        split += ", quant=fp8" if parts[0].dtype == torch.float8_e4m3fn else ""
         return f"Linear(in_features={columns}, output_features={rows}, tp_size=1, {split})"

@@ -1,11 +1,15 @@
 import contextlib
+import json
 
 import pytest
 
 from hack import lab
 from tests.engines.subject import KEY
-from tests.models import free_port
+from tests.models import free_port, with_tokenizer
 from weightsync.engines.sglang import Sglang
+from weightsync.podhttp import base_url
+
+LOOPBACK = "127.0.0.1"
 
 
 @pytest.fixture(scope="session")
@@ -13,23 +17,25 @@ def serve(tmp_path_factory):
     """Runs a real engine on loopback, for as long as the returned context lasts."""
 
     @contextlib.contextmanager
-    def start(command_at, environment):
+    def start(command_at, environment, host):
         port, log = free_port(), tmp_path_factory.mktemp("engine") / "log"
+        url = base_url(host, port)
         with lab.running(command_at(port), lab.cpu_environment() | environment, log) as process:
-            lab.wait_until_serving(f"http://127.0.0.1:{port}", process, log)
-            yield f"http://127.0.0.1:{port}"
+            lab.wait_until_serving(url, process, log)
+            yield url
 
     return start
 
 
 @pytest.fixture(scope="session")
 def start_vllm(serve):
-    def start(model, *flags, home="vllm", **environment):
+    def start(model, *flags, home="vllm", host=LOOPBACK, **environment):
         flags = ("--dtype=float32", "--skip-tokenizer-init", *flags)
         program = lab.RUNTIME / home / "bin/vllm"
         return serve(
-            lambda port: [program, *lab.vllm_command(model, "127.0.0.1", port, *flags)[1:]],
+            lambda port: [program, *lab.vllm_command(model, host, port, *flags)[1:]],
             environment,
+            host,
         )
 
     return start
@@ -37,12 +43,13 @@ def start_vllm(serve):
 
 @pytest.fixture(scope="session")
 def start_sglang(serve):
-    def start(home, model, *flags, **environment):
+    def start(home, model, *flags, host=LOOPBACK, **environment):
         command = [lab.RUNTIME / home / "bin/python", "-m", "sglang.launch_server"]
         command += ["--skip-tokenizer-init", f"--admin-api-key={KEY}"]
         return serve(
-            lambda port: [*command, *lab.sglang_flags(model, "127.0.0.1", port), *flags],
+            lambda port: [*command, *lab.sglang_flags(model, host, port), *flags],
             {**Sglang.environment, **environment},
+            host,
         )
 
     return start
@@ -50,11 +57,9 @@ def start_sglang(serve):
 
 @pytest.fixture(scope="session")
 def start_swift(serve):
-    def start(model, *flags):
+    def start(model, *flags, host=LOOPBACK):
         command = [lab.RUNTIME / "swift/bin/swift", "rollout", "--api_key", KEY]
-        return serve(
-            lambda port: [*command, *lab.swift_flags(model, "127.0.0.1", port), *flags], {}
-        )
+        return serve(lambda port: [*command, *lab.swift_flags(model, host, port), *flags], {}, host)
 
     return start
 
@@ -101,3 +106,16 @@ def vllm_tp2(start_vllm, models):
 def swift(start_swift, models):
     with start_swift(models / "boot", "--vllm_enable_lora", "true") as url:
         yield url
+
+
+@pytest.fixture
+def start_any(start_vllm, start_sglang, start_swift):
+    def start(kind, model, **options):
+        if kind == "vllm":
+            return start_vllm(model, *lab.WEIGHT_TRANSFER, **options)
+        if kind == "sglang":
+            return start_sglang("sglang/1.0.1", model, **options)
+        family = json.loads((model / "config.json").read_text())["model_type"]
+        return start_swift(with_tokenizer(model), "--model_type", family, **options)
+
+    return start

@@ -37,6 +37,14 @@ def test_a_then_b_then_a(engine, models):
             engine.assert_serves(models / name)
 
 
+@pytest.mark.extended
+@pytest.mark.usefixtures("on_cpu")
+@pytest.mark.parametrize("kind", DRIVERS)
+def test_an_engine_on_an_ipv6_address(kind, start_any, models):
+    with start_any(kind, models / "boot", host="::1") as url:
+        Subject(kind, url).load(models / "a")
+
+
 def test_wrong_checkpoints_are_refused_on_the_first_push_and_nothing_changes(
     engine, models, tmp_path
 ):

@@ -19,7 +19,7 @@ from weightsync.packing import pack, sending_order
 from weightsync.torchjobs.push import Push
 from weightsync.torchjobs.sender import Sender
 
-SGLANG_DEFAULTS = {"NCCL_CUMEM_ENABLE": "0", "NCCL_NVLS_ENABLE": "0", "TORCH_DIST_USE_NCCL2": "0"}
+DEFAULTS = {"NCCL_CUMEM_ENABLE": "0", "NCCL_NVLS_ENABLE": "0", "TORCH_DIST_USE_NCCL2": "0"}
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
 
@@ -66,41 +66,30 @@ def test_a_then_b_then_a_over_nccl(models, tmp_path, bucket_bytes):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("backend", "device"),
-    [("gloo", "cpu"), pytest.param("nccl", "cuda:0", marks=[pytest.mark.gpu, needs_gpu])],
+    ("engine", "backend", "device"),
+    [
+        ("sglang", "gloo", "cpu"),
+        ("swift", "nccl", "cpu"),
+        pytest.param("sglang", "nccl", "cuda:0", marks=[pytest.mark.gpu, needs_gpu]),
+        pytest.param("swift", "nccl", "cuda:0", marks=[pytest.mark.gpu, needs_gpu]),
+    ],
 )
-def test_the_process_group_wire(models, backend, device):
+def test_the_other_wires_carry_exact_bytes(request, models, engine, backend, device):
+    if device == "cpu":
+        request.getfixturevalue("on_cpu")
     version, truth = version_of(models / "a"), tensors_in(models / "a")
     buckets = pack(sending_order(version.manifest.tensors.values()), "flattened", 4096)
+    members, deadline = [Member("", "", "", 1)], time.monotonic() + 180
     order = GroupOrder(
-        1,
-        "sglang",
-        "127.0.0.1",
-        0,
-        [Member("", "", "", 1)],
-        "flattened",
-        4096,
-        120,
-        backend,
-        SGLANG_DEFAULTS,
+        1, engine, "127.0.0.1", free_port(), members, "flattened", 4096, 120, backend, DEFAULTS
     )
-    script, deadline = Path(__file__).with_name("join_as_sglang.py"), time.monotonic() + 180
+    script = {"sglang": ["join_as_sglang.py", backend], "swift": ["host_as_swift.py"]}[engine]
     with contextlib.closing(Sender(order)) as sender:
-        arguments = [
-            sender.wait_until_listening(),
-            backend,
-            device,
-            *(each[-1].end for each in buckets),
-        ]
-        environment = {
-            **os.environ,
-            **SGLANG_DEFAULTS,
-            "NCCL_HOSTID": "engine",
-            "GLOO_SOCKET_IFNAME": "lo",
-        }
+        arguments = [sender.wait_until_listening(), *script[1:], device]
+        arguments += [each[-1].end for each in buckets]
         receiver = subprocess.Popen(
-            [sys.executable, script, *map(str, arguments)],
-            env=environment,
+            [sys.executable, Path(__file__).with_name(script[0]), *map(str, arguments)],
+            env={**os.environ, **DEFAULTS, "NCCL_HOSTID": "engine", "GLOO_SOCKET_IFNAME": "lo"},
             stdout=subprocess.PIPE,
             text=True,
         )

@@ -2,9 +2,8 @@
 
 import pytest
 
-from hack import lab
 from tests.engines.subject import PROMPT, Subject
-from tests.models import altered, greedy_tokens, save_mixture, version_of, with_tokenizer
+from tests.models import altered, greedy_tokens, save_mixture, version_of
 
 pytestmark = [pytest.mark.engine, pytest.mark.usefixtures("on_cpu")]
 EXPERT = "model.layers.1.mlp.experts.3.up_proj.weight"
@@ -12,16 +11,9 @@ EXTENDED = [pytest.param(kind, marks=pytest.mark.extended) for kind in ("sglang"
 
 
 @pytest.mark.parametrize("kind", ["vllm", *EXTENDED])
-def test_a_then_b_then_a_and_never_without_an_expert(
-    kind, start_vllm, start_sglang, start_swift, tmp_path
-):
+def test_a_then_b_then_a_and_never_without_an_expert(kind, start_any, tmp_path):
     boot, a, b = (save_mixture(tmp_path / f"v{seed}", seed) for seed in range(3))
-    starting = {
-        "vllm": start_vllm(boot, *lab.WEIGHT_TRANSFER),
-        "sglang": start_sglang("sglang/1.0.1", boot),
-        "swift": start_swift(with_tokenizer(boot), "--model_type", "qwen3_moe"),
-    }
-    with starting[kind] as url, (engine := Subject(kind, url)).pushing() as push:
+    with start_any(kind, boot) as url, (engine := Subject(kind, url)).pushing() as push:
         for folder in (a, b, a):
             assert push.update(version_of(folder)).outcomes[url].evidence == engine.evidence
             assert engine.generate() == greedy_tokens(folder, PROMPT, 12)

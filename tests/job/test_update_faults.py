@@ -193,6 +193,24 @@ def test_a_float32_buffer_in_a_bfloat16_model_arrives_bit_for_bit(
     assert holds(engine, newer)
 
 
+def test_fp8_is_finalised_once_for_each_version_and_plain_weights_are_refused(
+    group, start_double, models, tmp_path
+):
+    def quantise(tensors):
+        for name in [name for name in tensors if name.endswith("down_proj.weight")]:
+            tensors[f"{name}_scale"] = scale = tensors[name].float().abs().max().view(1) / 448
+            tensors[name] = (tensors[name] / scale).to(torch.float8_e4m3fn)
+
+    boot, a, b = (altered(models / name, tmp_path / name, quantise) for name in ("boot", "a", "b"))
+    push = group(engine := start_double(boot))
+    for count, folder in enumerate((a, b, a), 1):
+        assert results(push.update(version_of(folder))) == ["Updated"]
+        assert holds(engine, folder)
+        assert engine.calls.count("finish_weight_update") == count
+    assert results(push.update(version_of(models / "b"))) == ["Refused"]
+    assert engine.calls.count("pause") == 3
+
+
 def test_an_engine_that_never_joins_is_named_and_nobody_is_paused(group, start_double, models):
     healthy, silent = start_double(), start_double()
     silent.faults = {"init_weight_transfer_engine": "hang"}
