@@ -23,7 +23,7 @@ def operator_log(request):
 @pytest.fixture
 def fleet(request, models, tmp_path):
     """A namespace of its own, for a WeightSync whose engines are test doubles."""
-    namespace = re.sub("[^a-z0-9]+", "-", request.node.name.lower())[5:60].strip("-")
+    namespace = re.sub("[^a-z0-9]+", "-", request.node.name.lower()[5:])[-60:].strip("-")
     kubectl("create", "namespace", namespace)
     yield Fleet(namespace, models)
     print(kubectl("get", "weightsyncs", "-n", namespace, "-o", "jsonpath={.items[*].status}"))

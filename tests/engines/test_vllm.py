@@ -55,7 +55,11 @@ def test_qwen2_on_two_ranks_is_updated_until_an_error_puts_them_out_of_step(star
 
 @pytest.mark.extended
 def test_every_rank_of_two_data_parallel_replicas_is_updated(start_vllm, models):
-    with start_vllm(models / "boot", *lab.WEIGHT_TRANSFER, "--data-parallel-size=2") as url:
+    flags, one_node = (
+        (*lab.WEIGHT_TRANSFER, "--data-parallel-size=2"),
+        {"VLLM_CPU_SIM_MULTI_NUMA": "0"},
+    )
+    with start_vllm(models / "boot", *flags, **one_node) as url:
         Subject("vllm_tp2", url).load(models / "a")
         request = {"prompt": PROMPT, "max_tokens": 12, "temperature": 0, "return_token_ids": True}
         for rank in "01":

@@ -1,5 +1,6 @@
 """SGLang's wire: a torch process group, over NCCL or gloo."""
 
+import os
 import socket
 from datetime import timedelta
 from typing import Any
@@ -34,7 +35,10 @@ class ProcessGroup:
         else:
             gloo = _distributed.ProcessGroupGloo
             options = gloo._Options()
-            options._devices, options._timeout = [gloo.create_device(hostname=host)], _NEVER
+            # Both ends must use one address family, which on a dual-stack host may not be `host`'s.
+            interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
+            where = {"interface": interface} if interface and ":" in host else {"hostname": host}
+            options._devices, options._timeout = [gloo.create_device(**where)], _NEVER
             self._group = gloo(store, 0, world_size, options)
 
     def broadcast(self, data: torch.Tensor) -> None:

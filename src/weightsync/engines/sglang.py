@@ -50,16 +50,16 @@ class Sglang(Engine):
 
     def facts(self) -> EngineFacts:
         self._routes.require_up("/ping")
+        # This changes nothing, and shows whether the control routes are open to us. It goes first
+        # because in 0.5.9, /server_info hangs on a server that has had no other call.
+        nothing = {"group_name": "no such group"}
+        self._routes.request("POST", "/destroy_weights_update_group", body=nothing, may_lack=True)
         with self._routes.expecting("/server_info"):
             info = self._info
             release, world_size = str(info["version"])[:64], int(info["tp_size"])
             if not 0 < world_size <= MAX_WORLD_SIZE:
                 raise ValueError(f"a tp_size of {world_size}")
             _check_setup(info)
-        # This changes nothing, and shows whether the control routes are open to us.
-        self._routes.request(
-            "POST", "/destroy_weights_update_group", body={"group_name": "no such group"}
-        )
         known = self._release[:2] <= _NEWEST
         warning = None if known else f"SGLang {release} is newer than any known release"
         # A fork copies parameters as kernels have laid them out, and no buffers or adapters.
