@@ -8,6 +8,8 @@ from tests.models import K_PROJ, altered, greedy_tokens, version_of
 from weightsync.errors import SyncError
 
 pytestmark = [pytest.mark.engine, pytest.mark.extended, pytest.mark.usefixtures("on_cpu")]
+# On a CPU, SGLang 0.5.9 cannot adapt the embedding, which `all` includes.
+LINEAR = [f"{each}_proj" for each in ("q", "k", "v", "o", "gate", "up", "down")]
 EVIDENCE = {
     "vllm-0.17.1": "Acknowledged",
     "vllm-0.26.0": "Acknowledged",
@@ -24,7 +26,8 @@ def start(request, start_vllm, start_sglang, models):
     def starting(*, lora):
         home, boot = f"older/{request.param}", models / "boot"
         if "sglang" in home:
-            return start_sglang(home, boot, *(lab.SGLANG_LORA if lora else ()))
+            flags = (*lab.SGLANG_LORA, "--lora-target-modules", *LINEAR)
+            return start_sglang(home, boot, *(flags if lora else ()))
         flags = (*lab.WEIGHT_TRANSFER, *(["--enable-lora"] if lora else []))
         return start_vllm(boot, *flags, home=home, VLLM_ALLOW_RUNTIME_LORA_UPDATING="1")
 
