@@ -12,7 +12,7 @@ from tokenizers.models import WordLevel
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from weightsync.store import seal
-from weightsync.torchjobs.layouts.hf import open_checkpoint
+from weightsync.torchjobs.layouts.detect import open_checkpoint
 
 K_PROJ = "model.layers.1.self_attn.k_proj.weight"
 # The vocabulary needs padding, and with TP 2 both ranks hold the one key head.

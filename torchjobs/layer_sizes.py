@@ -5,12 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from weightsync.engines.blueprint import Attention, Blueprint, Layer, Parameter
-from weightsync.manifest import Manifest
+from weightsync.manifest import HEAD, Manifest
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
 _VOCABULARY_PADDING = 64
 _MAX_LAYERS = 1024
-_HEAD = "lm_head.weight"
 
 
 def is_known_family(config: Mapping[str, Any]) -> bool:
@@ -27,9 +26,9 @@ def filled_in(blueprint: Blueprint, manifest: Manifest, previous: Manifest | Non
         blueprint = replace(blueprint, parameters=tuple(listed), tied=None, complete=bool(names))
     tied = blueprint.tied
     if tied is None:
-        tied = config.get("tie_word_embeddings", _HEAD not in manifest.tensors)
+        tied = config.get("tie_word_embeddings", HEAD not in manifest.tensors)
     if tied:
-        untied = tuple(each for each in blueprint.parameters if each.name != _HEAD)
+        untied = tuple(each for each in blueprint.parameters if each.name != HEAD)
         blueprint = replace(blueprint, parameters=untied)
     return blueprint if blueprint.sized else _sized(blueprint, config)
 
@@ -59,7 +58,7 @@ def _usual_names(config: Mapping[str, Any]) -> list[str]:
         sparse += [f"mlp.{each}.weight" for each in shared]
     mlp = sparse if family.endswith("_moe") else [f"{each}.weight" for each in dense]
     names = [f"model.layers.{layer}.{name}" for layer in range(count) for name in common + mlp]
-    return [*names, "model.embed_tokens.weight", "model.norm.weight", _HEAD]
+    return [*names, "model.embed_tokens.weight", "model.norm.weight", HEAD]
 
 
 def _sized(blueprint: Blueprint, config: Mapping[str, Any]) -> Blueprint:

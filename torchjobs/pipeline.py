@@ -6,7 +6,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch
 
 from weightsync.packing import Bucket, Piece
-from weightsync.store import BLOCK_BYTES, WORKERS, StoredTensor
+from weightsync.store import WORKERS
+from weightsync.stored import BLOCK_BYTES, StoredTensor
 from weightsync.torchjobs.headroom import require_headroom
 
 Broadcast = Callable[[torch.Tensor], None]

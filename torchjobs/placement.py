@@ -12,7 +12,7 @@ from typing import Any
 
 from weightsync.engines.blueprint import FUSED, Blueprint, Parameter
 from weightsync.errors import SyncError, some_of
-from weightsync.manifest import PLAIN_FLOATS, Manifest, TensorSpec
+from weightsync.manifest import EMBEDDING, HEAD, PLAIN_FLOATS, Manifest, TensorSpec
 from weightsync.packing import sending_order
 from weightsync.torchjobs.experts import expert_faults
 from weightsync.torchjobs.layer_sizes import filled_in, is_known_family
@@ -25,7 +25,6 @@ _USUAL = re.compile(
     r")))\.(weight|bias)"
 )
 _MIXTURE = re.compile(r"\.mlp\.(experts|gate|shared_expert\w*)\.")
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 @dataclass(frozen=True)
@@ -55,15 +54,15 @@ def place(blueprint: Blueprint, manifest: Manifest, previous: Manifest | None) -
     usual = _is_usual(blueprint, manifest.config)
     faults = config_faults(blueprint, manifest, previous, usual=usual)
 
-    if _EMBEDDING in names and _HEAD not in names and _HEAD in tensors:
-        del tensors[_HEAD]
-        if manifest.sha256[_HEAD] != manifest.sha256.get(_EMBEDDING):
-            faults.append(f"the engine ties {_HEAD} to {_EMBEDDING}, but the version's differ")
+    if EMBEDDING in names and HEAD not in names and HEAD in tensors:
+        del tensors[HEAD]
+        if manifest.sha256[HEAD] != manifest.sha256.get(EMBEDDING):
+            faults.append(f"the engine ties {HEAD} to {EMBEDDING}, but the version's differ")
     finder = Finder(tensors, names)
     sources = {name: finder.sources(name) for name in names}
     # A pipeline's last stage keeps its own copy of a tied embedding.
-    if blueprint.pipelined and _HEAD not in tensors and manifest.config.get("tie_word_embeddings"):
-        sources[_HEAD] = [_EMBEDDING]
+    if blueprint.pipelined and HEAD not in tensors and manifest.config.get("tie_word_embeddings"):
+        sources[HEAD] = [EMBEDDING]
     faults += _name_faults(sources, tensors, usual=usual) or expert_faults(tensors, gated=usual)
     # How ranks share experts out cannot be seen from outside.
     split = len(blueprint.parameters) > len(names) and any(

@@ -13,7 +13,8 @@ from weightsync.contract import Evidence
 from weightsync.engines.blueprint import ChecksumKind
 from weightsync.errors import SyncError, some_of
 from weightsync.manifest import ITEM_SIZES, PLAIN_FLOATS
-from weightsync.store import BLOCK_BYTES, WORKERS, StoredTensor, Version
+from weightsync.store import WORKERS, Version
+from weightsync.stored import BLOCK_BYTES, StoredTensor
 from weightsync.torchjobs.placement import Expectation, role_of
 from weightsync.torchjobs.sharding import Cut, Recipe
 

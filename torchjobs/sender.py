@@ -12,7 +12,7 @@ from typing import Any
 from weightsync.contract import GroupOrder
 from weightsync.errors import Problem, Reason, SyncError
 from weightsync.packing import Bucket
-from weightsync.store import StoredTensor
+from weightsync.stored import StoredTensor
 from weightsync.torchjobs.headroom import require_headroom
 
 _START_SECONDS = 180.0  # importing torch from a cold disk, and making a CUDA context

@@ -2,14 +2,16 @@
 
 import pickle
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from weightsync.contract import GroupOrder
 from weightsync.engines.base import Parcel
+from weightsync.files import PinnedFile
 from weightsync.manifest import TensorSpec
 from weightsync.packing import pack, sending_order
-from weightsync.store import PinnedFile, StoredTensor, Version
+from weightsync.store import Version
+from weightsync.stored import StoredTensor
 from weightsync.torchjobs.headroom import require_headroom
 from weightsync.torchjobs.layouts.peft import PREFIX
 
@@ -48,15 +50,12 @@ def of_adapter(
 
 
 def as_peft_names(stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
-    return {
-        PREFIX + name: replace(each, spec=replace(each.spec, name=PREFIX + name))
-        for name, each in stored.items()
-    }
+    return {PREFIX + name: each.named(PREFIX + name) for name, each in stored.items()}
 
 
 def zeros(specs: Sequence[TensorSpec]) -> dict[str, StoredTensor]:
     source = PinnedFile(Path("/dev/zero"))
-    return {spec.name: StoredTensor(spec, source, 0) for spec in specs}
+    return {spec.name: StoredTensor.at(spec, source, 0) for spec in specs}
 
 
 def pickled(adapter: Version, ranks: int) -> bytes:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import os
 import re
 import time
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from pathlib import Path
 from weightsync.contract import MAX_REFUSED, SourceOrder, SourceState, VersionInfo
 from weightsync.errors import Problem, SyncError, some_of
 from weightsync.store import Checkpoint, Version, seal
-from weightsync.torchjobs.layouts import hf, peft
+from weightsync.torchjobs.layouts import dcp, detect, hf, megatron_files, peft
 from weightsync.torchjobs.layouts.run_folder import Candidate, list_candidates
 
 log = logging.getLogger(__name__)
@@ -25,7 +26,12 @@ REPORT_AFTER_SECONDS = 5.0
 _MAX_MERGED = 64
 
 # safetensors writes each file under a name that starts with .tmp.
-_WATCHED = re.compile(r"\.safetensors|^(adapter_)?config\.json$|^\.tmp")
+_WATCHED = re.compile(
+    r"\.(safetensors|distcp)|^(adapter_)?config\.json$|^\.(tmp|metadata)|^common\.pt$"
+    r"|^(pytorch|adapter)_model.*\.bin|^model_world_size_"
+)
+_WRITTEN_LAST = (hf.INDEX, hf.PICKLED.index, dcp.METADATA)
+_RETRY_SECONDS = 30.0  # for an invalid checkpoint, which may have taken long to find so
 
 _Listing = dict[str, tuple[int, int, int]]  # file name to inode, size and time of change
 
@@ -45,6 +51,7 @@ class _Sighting:
     accepted: _Listing | None = None
     info: VersionInfo | None = None
     whole: _Listing | None = None  # the last time that it looked like one whole save
+    invalid: tuple[Problem, float] | None = None  # why, and until when that is taken as known
 
 
 class FolderSource:
@@ -63,7 +70,10 @@ class FolderSource:
     def scan(self, order: SourceOrder) -> SourceState:
         chosen, candidates = None, []
         try:
-            candidates = list_candidates(Path(order.path))
+            assert order.path
+            candidates = list_candidates(
+                Path(order.path), Path(order.config) if order.config else None
+            )
             chosen, problem = self._choose(order, candidates)
         except SyncError as error:
             problem = error.problem
@@ -132,26 +142,36 @@ class FolderSource:
         return None, problem
 
     def _take(self, candidate: Candidate) -> VersionInfo:
-        listing = _listing(candidate.path)
+        listing = _listing(candidate)
         sighting = self._sightings.setdefault(candidate.path, _Sighting(listing, self._clock()))
         if listing != sighting.listing:
-            sighting.listing, sighting.since = listing, self._clock()
+            sighting.listing, sighting.since, sighting.invalid = listing, self._clock(), None
         unchanged = listing == sighting.accepted and not candidate.held_back
         if unchanged and sighting.info and sighting.info in self._held:
             return sighting.info
-        checkpoint = candidate.open()
-        if sighting.whole:
-            still = self._clock() - sighting.since >= REPORT_AFTER_SECONDS
-            _require_one_save(checkpoint, sighting.whole, listing, still=still)
-        sighting.whole = listing
-        version = seal(candidate.name, checkpoint)
+        version = self._seal(candidate, sighting)
         self._sleep(max(0.0, sighting.since + SETTLE_SECONDS - self._clock()))
-        if _listing(candidate.path) != listing:
+        if _listing(candidate) != listing:
             raise SyncError("CheckpointUnfinished", f"{candidate.path} is still being written")
         sighting.accepted, sighting.info = listing, describe(version)
         self._held = {**self._held, sighting.info: version}  # replaced whole: other threads read it
         log.info("Found %s (%s) in %s", version.name, version.digest, candidate.path)
         return sighting.info
+
+    def _seal(self, candidate: Candidate, sighting: _Sighting) -> Version:
+        if sighting.invalid and self._clock() < sighting.invalid[1]:
+            raise SyncError(sighting.invalid[0].reason, sighting.invalid[0].message)
+        try:
+            checkpoint = candidate.open()
+            if sighting.whole:
+                still = self._clock() - sighting.since >= REPORT_AFTER_SECONDS
+                _require_one_save(checkpoint, sighting.whole, sighting.listing, still=still)
+            sighting.whole = sighting.listing
+            return seal(candidate.name, checkpoint)
+        except SyncError as error:
+            if error.problem.reason == "CheckpointInvalid":
+                sighting.invalid = error.problem, self._clock() + _RETRY_SECONDS
+            raise
 
     def _release(
         self, order: SourceOrder, offered: list[VersionInfo | None], candidates: list[Candidate]
@@ -177,7 +197,7 @@ def _base_of(
     place = next((n for n, each in enumerate(candidates) if each.path == adapter.folder), None)
     if place is None:
         return None, []
-    whole = [each for each in candidates if hf.is_whole(each.path)]
+    whole = [each for each in candidates if detect.is_whole(each.path)]
     # A model beside the steps is most often the last adapter, merged.
     before = [each for each in candidates[place:] if each.is_step and each in whole]
     named = [each for each in whole if each.path == Path(adapter.trained_on or "")]
@@ -185,15 +205,22 @@ def _base_of(
     return next(iter(named + before), None), others[-_MAX_MERGED:]
 
 
-def _listing(path: Path) -> _Listing:
-    listing = {}
+def _listing(candidate: Candidate) -> _Listing:
+    path, listing = candidate.path, {}
     with suppress(OSError):  # opening the checkpoint says what is wrong
-        beside = [path.with_name(peft.CONFIG)] if path.name == peft.WEIGHTS else []
-        for entry in [path, *beside] if path.is_file() else path.iterdir():
-            if _WATCHED.search(entry.name) or entry == path:
-                with suppress(FileNotFoundError):
-                    stat = entry.stat()
-                    listing[entry.name] = (stat.st_ino, stat.st_size, stat.st_mtime_ns)
+        if path.is_file():
+            folder, files = (
+                path.parent,
+                [path, path.with_name(peft.CONFIG), path.with_name(hf.CONFIG)],
+            )
+        else:
+            folder, files = path, [each for each in path.iterdir() if _WATCHED.search(each.name)]
+            files += path.glob(megatron_files.RANK_FOLDERS + megatron_files.RANK_FILE)
+        files += [each for each in candidate.configs if each.exists()][:1]
+        for file in files:
+            with suppress(FileNotFoundError):
+                stat = file.stat()
+                listing[os.path.relpath(file, folder)] = stat.st_ino, stat.st_size, stat.st_mtime_ns
     return listing
 
 
@@ -201,13 +228,13 @@ def _require_one_save(
     checkpoint: Checkpoint, before: _Listing, now: _Listing, *, still: bool
 ) -> None:
     """Between two shards of a second save to one folder, every file is valid and the mix is not."""
-    shards = sorted(file.path.name for file in checkpoint.files)
+    shards = sorted(os.path.relpath(file.path, checkpoint.folder) for file in checkpoint.files)
     old = [name for name in shards if now.get(name) == before.get(name)]
     if old == shards or len(shards) == 1:
         return
-    index = now.get(hf.INDEX, (0, 0, 0))
+    last = next((name for name in _WRITTEN_LAST if name in now), None)
     newest = max(now[name][2] for name in shards if name in now)
-    if index != before.get(hf.INDEX) and index[2] >= newest:
+    if last and now[last] != before.get(last) and now[last][2] >= newest:
         return  # trainers write the index last
     if not old and not still:
         # Either a copy in another order, or the middle of a save after one that we missed.
@@ -216,5 +243,5 @@ def _require_one_save(
         raise SyncError(
             "CheckpointUnfinished",
             f"{checkpoint.folder} is partly overwritten: {some_of(old)} did not change."
-            f" If that is intended, touch {hf.INDEX}",
+            f" If that is intended, touch {last or 'them'}",
         )

@@ -15,9 +15,11 @@ from weightsync import contract, podhttp
 from weightsync.contract import JobAddress, JobState, StageOrder
 from weightsync.errors import Problem, SyncError
 from weightsync.packing import sending_order
-from weightsync.store import BLOCK_BYTES, Version, seal
+from weightsync.store import Version, seal
+from weightsync.stored import BLOCK_BYTES
 from weightsync.torchjobs.headroom import require_headroom
-from weightsync.torchjobs.layouts import hf, peft
+from weightsync.torchjobs.layouts import peft
+from weightsync.torchjobs.layouts.detect import open_checkpoint
 from weightsync.torchjobs.layouts.safetensors_file import header_for
 from weightsync.torchjobs.shipments import as_peft_names
 
@@ -141,7 +143,7 @@ def _write(order: StageOrder, blocks: Iterator[bytes]) -> _Staged:
         staged.memory.flush()
         (folder / peft.WEIGHTS).symlink_to(f"/proc/{os.getpid()}/fd/{staged.memory.fileno()}")
         (folder / peft.CONFIG).write_text(json.dumps(order.config))
-        if seal("staged", hf.open_checkpoint(folder)).digest != order.digest:
+        if seal("staged", open_checkpoint(folder)).digest != order.digest:
             raise SyncError("ChecksumMismatch", "the bytes that arrived are not the adapter's")
     except BaseException:
         staged.discard()

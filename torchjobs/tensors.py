@@ -2,7 +2,7 @@
 
 import torch
 
-from weightsync.store import StoredTensor
+from weightsync.stored import StoredTensor
 
 
 def to_torch(stored: StoredTensor) -> torch.Tensor:

@@ -58,10 +58,11 @@ class LaunchReply:
 
 @dataclass(frozen=True)
 class SourceOrder:
-    path: str
+    path: str | None  # None if the trainer publishes
     pinned: str | None  # None follows the latest
     keep: dict[str, str]  # digest to name, for versions that pods may still need
     refused: list[str] = field(default_factory=list)  # stamps, from pods that have no version
+    config: str | None = None
 
 
 @dataclass(frozen=True)

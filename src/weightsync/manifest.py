@@ -17,6 +17,7 @@ ITEM_SIZES = {
     **dict.fromkeys(("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"), 1),
 }
 PLAIN_FLOATS = ("bfloat16", "float16", "float32")
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 _WRAPPERS = re.compile(
     r"^(module\.|base_model\.model\.)"
@@ -50,11 +51,23 @@ class Manifest:
         return sum(tensor.nbytes for tensor in self.tensors.values())
 
     @property
+    def repeats_embedding(self) -> bool:
+        """Whether the head is only a copy, which some trainers save and others leave out."""
+        head, embedding = (
+            (each.dtype, each.shape, self.sha256[name])
+            if (each := self.tensors.get(name))
+            else None
+            for name in (HEAD, EMBEDDING)
+        )
+        return head is not None and head == embedding
+
+    @property
     def digest(self) -> str:
         """Covers names, dtypes, shapes and bytes, and an adapter's scale; not files or order."""
         rows: list[object] = [
             [name, tensor.dtype, tensor.shape, self.sha256[name]]
             for name, tensor in sorted(self.tensors.items())
+            if not (name == HEAD and self.repeats_embedding)
         ]
         if self.is_adapter:
             rows.append([float(self.config["lora_alpha"]), self.config["use_rslora"]])

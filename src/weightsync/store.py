@@ -1,19 +1,19 @@
-"""A version's bytes: where they lie, and how they are read and hashed."""
+"""A version: tensors that have been found, checked against their copies, and hashed."""
 
-import hashlib
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from weightsync.errors import SyncError
-from weightsync.manifest import Manifest, TensorSpec
+from weightsync.files import Readable
+from weightsync.manifest import HEAD, Manifest
+from weightsync.stored import StoredTensor
 
 Progress = Callable[[int, int], None]  # bytes done, and bytes in all
-BLOCK_BYTES = 4 << 20
 WORKERS = min(16, os.cpu_count() or 1)
 
 
@@ -21,70 +21,10 @@ def no_progress(done: int, total: int) -> None:
     pass
 
 
-class PinnedFile:
-    """A file held open, so that its bytes outlive its deletion or replacement.
-
-    It is read, never mapped: a mapped file that shrinks kills its reader.
-    """
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._file = path.open("rb", buffering=0)
-        self._opened_as = self._fingerprint()
-        self.size = self._opened_as[0]
-
-    def __del__(self) -> None:
-        # Whoever holds a version keeps it readable, so nobody else may close it.
-        if hasattr(self, "_file"):
-            self._file.close()
-
-    def _fingerprint(self) -> tuple[int, int]:
-        stat = os.fstat(self._file.fileno())
-        return stat.st_size, stat.st_mtime_ns
-
-    def __reduce__(self) -> tuple[Callable[[Path, Path], "PinnedFile"], tuple[Path, Path]]:
-        return _reopen, (Path(f"/proc/{os.getpid()}/fd/{self._file.fileno()}"), self.path)
-
-    def intact(self) -> bool:
-        try:
-            return self._fingerprint() == self._opened_as
-        except OSError:  # NFS forgets a file that another machine deleted
-            return False
-
-    def read_into(self, buffer: memoryview, offset: int) -> None:
-        while buffer.nbytes:
-            try:
-                count = os.preadv(self._file.fileno(), [buffer], offset)
-            except OSError as error:
-                raise SyncError("CheckpointChanged", f"cannot read {self.path}: {error}") from error
-            if count == 0:
-                raise SyncError("CheckpointChanged", f"{self.path} shrank while it was being read")
-            buffer, offset = buffer[count:], offset + count
-
-
-def _reopen(descriptor: Path, path: Path) -> PinnedFile:
-    """Gives a child process the same bytes, even if the file's name is gone."""
-    file = PinnedFile(descriptor)
-    file.path = path
-    return file
-
-
 @dataclass(frozen=True)
-class StoredTensor:
-    spec: TensorSpec
-    file: PinnedFile
-    offset: int
-
-    def read_into(self, buffer: memoryview, start: int = 0) -> None:
-        self.file.read_into(buffer, self.offset + start)
-
-    def blocks(self, start: int, stop: int, size: int = BLOCK_BYTES) -> Iterator[memoryview]:
-        """Yields a range of bytes. Each block is overwritten by the next."""
-        buffer = memoryview(bytearray(min(size, stop - start)))
-        for position in range(start, stop, size):
-            block = buffer[: min(size, stop - position)]
-            self.read_into(block, position)
-            yield block
+class Shard:
+    owner: str  # a file or a rank, for messages
+    tensor: StoredTensor
 
 
 @dataclass(frozen=True)
@@ -96,15 +36,18 @@ class Checkpoint:
     tensors: Mapping[str, StoredTensor]
     config: Mapping[str, Any]
     trained_on: str | None = None  # for an adapter, the path or name of its base model
+    config_file: Path | None = None
+    copies: Sequence[Sequence[Shard]] = ()  # each set must agree
 
     @cached_property
-    def files(self) -> set[PinnedFile]:
-        return {tensor.file for tensor in self.tensors.values()}
+    def files(self) -> set[Readable]:
+        return {chunk.file for tensor in self.tensors.values() for chunk in tensor.chunks}
 
     def require_intact(self) -> None:
         for file in self.files:
             if not file.intact():
-                raise SyncError("CheckpointChanged", f"{file.path} was overwritten while in use")
+                message = f"{file.path} was overwritten or lost while in use"
+                raise SyncError("CheckpointChanged", message)
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,21 +60,35 @@ class Version:
 
 def seal(name: str, checkpoint: Checkpoint, progress: Progress = no_progress) -> Version:
     """Hashes a checkpoint, which makes it a version."""
-    specs = {key: tensor.spec for key, tensor in checkpoint.tensors.items()}
-    total, done = sum(spec.nbytes for spec in specs.values()), 0
-    hashes = {}
-    with ThreadPoolExecutor(WORKERS) as pool:
-        for key, value in zip(specs, pool.map(_sha256, checkpoint.tensors.values()), strict=True):
-            hashes[key] = value
-            done += specs[key].nbytes
-            progress(done, total)
+    copies = [shard.tensor for shards in checkpoint.copies for shard in shards]
+    sha256 = _hash([*checkpoint.tensors.values(), *copies], progress)
     checkpoint.require_intact()
-    manifest = Manifest(specs, hashes, checkpoint.config)
-    return Version(name, manifest, manifest.digest, checkpoint)
+    for first, *others in checkpoint.copies:
+        for other in others:
+            if sha256(other.tensor) != sha256(first.tensor):
+                raise SyncError(
+                    "CheckpointInvalid",
+                    f"{first.owner} and {other.owner} disagree about {first.tensor.spec.name},"
+                    " of which they should hold the same copy",
+                )
+    tensors, config = dict(checkpoint.tensors), checkpoint.config
+    hashes = {key: sha256(tensor) for key, tensor in tensors.items()}
+    manifest = Manifest({key: tensor.spec for key, tensor in tensors.items()}, hashes, config)
+    if config.get("tie_word_embeddings") and manifest.repeats_embedding:  # as transformers saves it
+        del tensors[HEAD], hashes[HEAD]
+        manifest = Manifest({key: tensor.spec for key, tensor in tensors.items()}, hashes, config)
+    return Version(name, manifest, manifest.digest, replace(checkpoint, tensors=tensors, copies=()))
 
 
-def _sha256(tensor: StoredTensor) -> str:
-    digest = hashlib.sha256()
-    for block in tensor.blocks(0, tensor.spec.nbytes):
-        digest.update(block)
-    return digest.hexdigest()
+def _hash(tensors: Sequence[StoredTensor], progress: Progress) -> Callable[[StoredTensor], str]:
+    """Bytes that go by several names are read once."""
+    distinct = {each.chunks: each for each in tensors}
+    total, done, hashes = sum(each.spec.nbytes for each in distinct.values()), 0, {}
+    with ThreadPoolExecutor(WORKERS) as pool:
+        for key, value in zip(
+            distinct, pool.map(StoredTensor.sha256, distinct.values()), strict=True
+        ):
+            hashes[key] = value
+            done += distinct[key].spec.nbytes
+            progress(done, total)
+    return lambda tensor: hashes[tensor.chunks]

@@ -13,7 +13,8 @@ from safetensors.torch import save, save_file
 from tests.models import K_PROJ, altered, copied, raw, tensors_in, version_of
 from weightsync.cli.checkpoints import newest_checkpoint, newest_version
 from weightsync.errors import SyncError
-from weightsync.torchjobs.layouts.hf import INDEX, open_checkpoint
+from weightsync.torchjobs.layouts.detect import open_checkpoint
+from weightsync.torchjobs.layouts.hf import INDEX
 from weightsync.torchjobs.layouts.safetensors_file import read_tensors
 
 

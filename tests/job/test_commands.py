@@ -8,7 +8,7 @@ from tests.models import K_PROJ, copied, free_port, holds, same_bytes, tensors_i
 from weightsync.cli.main import main
 from weightsync.store import no_progress
 from weightsync.torchjobs.export import export
-from weightsync.torchjobs.layouts.hf import open_checkpoint
+from weightsync.torchjobs.layouts.detect import open_checkpoint
 
 
 @pytest.fixture

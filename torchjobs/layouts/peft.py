@@ -1,16 +1,15 @@
 """Opens a LoRA adapter as PEFT saves it."""
 
-import dataclasses
 import math
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from weightsync.errors import SyncError, some_of
-from weightsync.store import StoredTensor
+from weightsync.stored import StoredTensor
 
 WEIGHTS = "adapter_model.safetensors"
+PICKLED = "adapter_model.bin"
 CONFIG = "adapter_config.json"
 PREFIX = "base_model.model."
 MATRIX = re.compile(r"(?P<module>.+)\.lora_(?P<side>[AB])\.weight")
@@ -33,18 +32,14 @@ _ALTERS_BASE = ("corda", "loftq", "lora_ga", "olora", "pissa")
 
 
 def read_adapter(
-    folder: Path, stored: Mapping[str, StoredTensor], config: Mapping[str, Any]
+    where: object, stored: Mapping[str, StoredTensor], config: Mapping[str, Any]
 ) -> tuple[dict[str, StoredTensor], dict[str, Any]]:
     """Returns the tensors under plain names, and the settings that an engine needs."""
-    tensors = {}
-    for original, tensor in stored.items():
-        name = _ADAPTER_NAME.sub("", original)
-        tensors[name] = dataclasses.replace(
-            tensor, spec=dataclasses.replace(tensor.spec, name=name)
-        )
+    renamed = (each.named(_ADAPTER_NAME.sub("", name)) for name, each in stored.items())
+    tensors = {each.spec.name: each for each in renamed}
     fault = "holds several adapters" if len(tensors) < len(stored) else None
     if fault := fault or _config_fault(config) or _tensor_fault(tensors, config):
-        raise SyncError("CheckpointInvalid", f"the adapter in {folder} {fault}")
+        raise SyncError("CheckpointInvalid", f"the adapter in {where} {fault}")
     return tensors, {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",

@@ -4,19 +4,27 @@ import contextlib
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from weightsync.errors import SyncError
 from weightsync.manifest import version_name
 from weightsync.store import Checkpoint
-from weightsync.torchjobs.layouts import hf, peft
+from weightsync.torchjobs.layouts import detect, hf
 
-_STEP = re.compile(r"(?:step|checkpoint|global_step)[-_]?([0-9]+)")
-_MODEL_FILE = re.compile(r"^(adapter_)?config\.json$|\.(safetensors|bin|distcp|gguf)")
+_STEP = re.compile(r"(?:step|checkpoint|global_step|iter)[-_]?([0-9]+)")
+_MODEL_FILE = re.compile(r"^(adapter_)?config\.json$|\.(safetensors|bin|distcp|gguf)|_states\.pt$")
 _LAST_FINISHED = "latest_checkpointed_iteration.txt"
-# Where verl and similar trainers put the adapter or the Hugging Face copy within a step.
-_WITHIN_STEP = ("actor/lora_adapter", "actor/huggingface", "huggingface", "hf_model")
+# Where verl and similar trainers put the weights within a step, the best first.
+_WITHIN_STEP = tuple(
+    Path(role, inner)
+    for role in ("actor", "")
+    for inner in (
+        *("lora_adapter", "huggingface", "model/huggingface", "hf_model", ""),
+        *("dist_ckpt", "model/dist_ckpt", "pytorch_model_fsdp_0", "model"),
+    )
+)
+_CONFIG_FOLDERS = ("", "huggingface")
 
 
 @dataclass(frozen=True)
@@ -25,12 +33,13 @@ class Candidate:
     path: Path
     held_back: str | None = None  # why the trainer does not count it as finished
     is_step: bool = False
+    configs: tuple[Path, ...] = ()  # where its config.json may be
 
     def open(self) -> Checkpoint:
         """Raises SyncError unless the checkpoint is finished."""
         if self.held_back:
             raise SyncError("CheckpointUnfinished", self.held_back)
-        checkpoint = hf.open_checkpoint(self.path)
+        checkpoint = detect.open_checkpoint(self.path, self.configs)
         # A writer may give a file its full size before it has filled it.
         ours = {os.path.realpath(file.path) for file in checkpoint.files}
         if writing := next(_open_for_writing(ours), None):
@@ -38,25 +47,41 @@ class Candidate:
         return checkpoint
 
 
-def list_candidates(path: Path) -> list[Candidate]:
+def list_candidates(path: Path, config: Path | None = None) -> list[Candidate]:
     """Never empty: a folder with no steps is its own candidate."""
+    if config and not os.path.isfile(config := config / hf.CONFIG if config.is_dir() else config):
+        raise SyncError("CheckpointMissing", f"{config} does not exist")
+    return [
+        replace(each, configs=(config,) if config else _configs_near(each.path, path))
+        for each in _list_candidates(path)
+    ]
+
+
+def _configs_near(weights: Path, root: Path) -> tuple[Path, ...]:
+    """Beside the weights, or else on the way up to the folder that the user named."""
+    above = [each for each in weights.parents if each == root or root in each.parents]
+    folders = [weights, *above] if weights.is_dir() else []
+    return tuple(each / inner / hf.CONFIG for each in folders for inner in _CONFIG_FOLDERS)
+
+
+def _list_candidates(path: Path) -> list[Candidate]:
     try:
         if not path.exists():
             raise SyncError("CheckpointMissing", f"{path} does not exist")
         if path.is_file():
-            name = path.resolve().parent.name if path.name == peft.WEIGHTS else path.stem
+            name = path.resolve().parent.name if detect.adapter_file(path) else path.stem
             return [Candidate(version_name(name), path)]
         if (path / "snapshots").is_dir():
             path = _hub_snapshot(path)
         steps = _steps(path)
         own = Candidate(version_name(path.resolve().name), _weights_within(path))
-        if _saved_at(own.path) is None and steps:
+        if detect.saved_at(own.path) is None and steps:
             return steps
         if not steps and not any(_MODEL_FILE.search(entry.name) for entry in own.path.iterdir()):
             message = f"{path} has no {hf.SINGLE}, and no step-N, checkpoint-N or global_step_N"
             raise SyncError("CheckpointMissing", message)
         # Trainers save the final model beside the steps. A resumed run leaves an outdated one.
-        if steps and (_saved_at(own.path) or 0) < (_saved_at(steps[0].path) or 0):
+        if steps and (detect.saved_at(own.path) or 0) < (detect.saved_at(steps[0].path) or 0):
             return [*steps, own]
         return [own, *steps]
     except OSError as error:
@@ -80,10 +105,12 @@ def _steps(folder: Path) -> list[Candidate]:
         if (match := _STEP.fullmatch(entry.name)) and entry.is_dir()
     ]
     if len(numbered) > len({number for number, _ in numbered}):  # as step-7 and checkpoint-7
-        numbered.sort(key=lambda each: _saved_at(each[1]) or 0, reverse=True)
+        numbered.sort(key=lambda each: detect.saved_at(each[1]) or 0, reverse=True)
     last_finished = None
     with contextlib.suppress(FileNotFoundError):
         text = (folder / _LAST_FINISHED).read_text(encoding="utf-8-sig", errors="replace").strip()
+        if text == "release":  # Megatron's word for a converted model
+            return [Candidate(text, folder / text, is_step=True)]
         if not text.isdecimal():
             message = f"{folder / _LAST_FINISHED} does not hold a step number"
             raise SyncError("CheckpointUnfinished", message)
@@ -102,17 +129,10 @@ def _steps(folder: Path) -> list[Candidate]:
 
 
 def _weights_within(step: Path) -> Path:
-    if _saved_at(step) is None:
+    if detect.saved_at(step) is None:
         inner = [step / each for each in _WITHIN_STEP if (step / each).is_dir()]
-        return next((each for each in inner if _saved_at(each) is not None), [*inner, step][0])
+        return next((each for each in inner if detect.saved_at(each) is not None), step)
     return step
-
-
-def _saved_at(folder: Path) -> int | None:
-    for name in (hf.INDEX, hf.SINGLE, peft.WEIGHTS):
-        with contextlib.suppress(FileNotFoundError):
-            return (folder / name).stat().st_mtime_ns
-    return None
 
 
 def _open_for_writing(paths: set[str]) -> Iterator[str]:

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from weightsync.errors import SyncError
+from weightsync.files import PinnedFile
 from weightsync.manifest import TensorSpec
-from weightsync.store import PinnedFile, StoredTensor
+from weightsync.stored import StoredTensor
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _DTYPES = {
@@ -38,7 +39,7 @@ def read_tensors(path: Path) -> dict[str, StoredTensor]:
             spec = _spec(name, entry)
             if entry["data_offsets"] != [position, position + spec.nbytes]:
                 raise ValueError(f"the offsets of {name} do not fit its shape and its neighbours")
-            tensors[name] = StoredTensor(spec, file, start + position)
+            tensors[name] = StoredTensor.at(spec, file, start + position)
             position += spec.nbytes
         _require_size(file, start + position)
         if file.size > start + position:
@@ -83,7 +84,8 @@ def _require_size(file: PinnedFile, size: int) -> None:
 
 def header_for(specs: Iterable[TensorSpec]) -> bytes:
     """The start of a file in which these tensors follow back to back."""
-    codes, entries, position = {name: code for code, name in _DTYPES.items()}, {}, 0
+    codes, position = {name: code for code, name in _DTYPES.items()}, 0
+    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
     for spec in specs:
         offsets = [position, position := position + spec.nbytes]
         entries[spec.name] = {

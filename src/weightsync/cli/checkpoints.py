@@ -11,21 +11,30 @@ from weightsync.cli import console
 from weightsync.errors import SyncError
 from weightsync.manifest import natural_order
 from weightsync.store import Checkpoint, Version, seal
+from weightsync.torchjobs import export as exporter
 from weightsync.torchjobs.layouts.run_folder import list_candidates
 
 CheckpointPath = Annotated[
     Path,
     typer.Argument(
         metavar="PATH",
-        help="A safetensors checkpoint, or a folder of steps: its highest finished one is taken.",
+        help="A checkpoint in any layout, or a folder of steps: its highest finished one is taken.",
+        show_default=False,
+    ),
+]
+ConfigPath = Annotated[
+    Path | None,
+    typer.Option(
+        "--config",
+        help="The model's config.json, or its folder, if the checkpoint has none.",
         show_default=False,
     ),
 ]
 
 
-def newest_checkpoint(path: Path) -> tuple[str, Checkpoint]:
+def _newest_checkpoint(path: Path, config: Path | None) -> tuple[str, Checkpoint]:
     skipped: list[SyncError] = []
-    for candidate in list_candidates(path):
+    for candidate in list_candidates(path, config):
         try:
             checkpoint = candidate.open()
         except SyncError as error:
@@ -37,8 +46,8 @@ def newest_checkpoint(path: Path) -> tuple[str, Checkpoint]:
     raise skipped[0]
 
 
-def newest_version(path: Path) -> Version:
-    name, checkpoint = newest_checkpoint(path)
+def newest_version(path: Path, config: Path | None = None) -> Version:
+    name, checkpoint = _newest_checkpoint(path, config)
     with console.progress_bar(f"Hashing {name}") as progress:
         return seal(name, checkpoint, progress)
 
@@ -46,9 +55,10 @@ def newest_version(path: Path) -> Version:
 def inspect(
     path: CheckpointPath,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    config: ConfigPath = None,
 ) -> None:
     """Print a checkpoint's digest, layout and tensors."""
-    version = newest_version(path)
+    version = newest_version(path, config)
     tensors = sorted(version.manifest.tensors.values(), key=lambda each: natural_order(each.name))
     if as_json:
         listed = {each.name: {"dtype": each.dtype, "shape": each.shape} for each in tensors}
@@ -70,13 +80,14 @@ def inspect(
 def export(
     path: CheckpointPath,
     out: Annotated[Path, typer.Argument(help="A new or empty folder.", show_default=False)],
+    config: ConfigPath = None,
 ) -> None:
     """Write a checkpoint as a Hugging Face safetensors folder, with its config and tokenizer."""
-    name, checkpoint = newest_checkpoint(path)
+    exporter.require_empty(out)
+    version = newest_version(path, config)
+    name, checkpoint = version.name, version.checkpoint
     if not checkpoint.config:
         console.warn(f"{checkpoint.folder} has no config.json, so the export has none either")
-    from weightsync.torchjobs import export as exporter  # it imports torch, which is slow
-
     with console.progress_bar(f"Writing {name}") as progress:
         exporter.export(checkpoint, out, progress)
     print(f"Wrote {len(checkpoint.tensors)} tensors of {name} to {out}")

@@ -13,7 +13,7 @@ from rich.filesize import decimal
 
 from weightsync import units
 from weightsync.cli import console
-from weightsync.cli.checkpoints import CheckpointPath, newest_version
+from weightsync.cli.checkpoints import CheckpointPath, ConfigPath, newest_version
 from weightsync.contract import Backend, InFlight, UpdateReport
 from weightsync.engines import DRIVERS
 from weightsync.engines.routes import checked_api_key
@@ -59,6 +59,7 @@ def push(
             help="This machine's IP address, as the engines reach it. Found if not given."
         ),
     ] = None,
+    config: ConfigPath = None,
 ) -> None:
     """Load a checkpoint or a LoRA adapter into running engines, with no Kubernetes.
 
@@ -76,7 +77,7 @@ def push(
     bucket_bytes = _parsed("--bucket-size", units.bucket_bytes, bucket_size)
     seconds = _parsed("--timeout", units.seconds, timeout)
     address = address and str(_parsed("--address", ipaddress.ip_address, address))
-    version = newest_version(path)
+    version = newest_version(path, config)
     with closing(Push(engines, engine, bucket_bytes, seconds, address, backend, api_key)) as group:
         for url, facts in group.facts.items():
             if facts.warning:
