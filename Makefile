@@ -46,6 +46,9 @@ generate:
 
 bench:
 	@hack/install.sh dev nccl vllm model
+	rm -f build/bench.json
+	$(PYTHON) -m benchmarks.publish
+	$(PYTHON) -m benchmarks.merge_memory
 	benchmarks/isolated.sh $(PYTHON) -m benchmarks.broadcast $(ARGS)
 
 clean:

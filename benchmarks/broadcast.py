@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from benchmarks import network
+from benchmarks import network, results
 from benchmarks.baselines import Baselines
 from hack import lab
 from weightsync import units
@@ -125,9 +125,7 @@ def main() -> None:
         **{key: getattr(options, key) for key in ("engine", "receivers", "repeats", "bucket_size")},
         "by_megabits": by_rate,
     }
-    (lab.REPO / "build").mkdir(exist_ok=True)
-    (lab.REPO / "build/bench.json").write_text(json.dumps(result, indent=2) + "\n")
-    print("Wrote build/bench.json")
+    results.record(result)
     if worst["broadcast_vs_bare_collective"] > BAR:
         sys.exit(f"error: broadcast_vs_bare_collective is over {BAR}")
 

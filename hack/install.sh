@@ -123,6 +123,9 @@ install_product() {
   install_into operator --compile-bytecode --excludes "$HACK/not-in-operator.txt" "$scratch"/dist/*.whl
   install_into from-wheel --compile-bytecode "$scratch"/dist/*.whl
   install_into from-git "weightsync @ git+file://$scratch/source"
+  rm -rf "$RUNTIME/trainer"
+  "$UV" pip install -q -p $PYTHON --no-deps --compile-bytecode --target "$RUNTIME/trainer" \
+    "$scratch"/dist/*.whl megatron-core
   install -D -m 644 -t "$RUNTIME/double" "$HACK"/double/*.py
   rm -rf "$scratch"
 }

@@ -1,25 +1,36 @@
 """Carries out a pass's orders, once status has recorded them."""
 
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from weightsync import units
+from weightsync.contract import Briefing
 from weightsync.errors import SyncError
 from weightsync.operator.fork_errands import check_copy, rescue
 from weightsync.operator.groups import member_of
 from weightsync.operator.kube import ApiError, Kube
 from weightsync.operator.orders import Orders
 from weightsync.operator.plan import Plan
-from weightsync.operator.pods import seed_patch
+from weightsync.operator.pods import Container, seed_patch
 from weightsync.operator.seed import job_side
 from weightsync.operator.session import Session
-from weightsync.operator.snapshot import Snapshot
+from weightsync.operator.snapshot import Helper, Snapshot
 
 log = logging.getLogger(__name__)
 
 
-def command(kube: Kube, session: Session, snapshot: Snapshot, plan: Plan, orders: Orders) -> None:
+def command(
+    kube: Kube,
+    session: Session,
+    snapshot: Snapshot,
+    plan: Plan,
+    orders: Orders,
+    briefing: Briefing | None,
+) -> None:
     try:
+        if briefing:  # first, so that no trainer takes a pod that is about to change for settled
+            _brief(session, snapshot, briefing)
         _command_trainers_job(session, snapshot, plan, orders)
     finally:
         hand_out_flags(kube, snapshot, plan)
@@ -33,6 +44,24 @@ def hand_out_flags(kube: Kube, snapshot: Snapshot, plan: Plan) -> None:
             kube.patch_pod(snapshot.resource.metadata.namespace, pod.name, seed_patch(pod, flags))
         except ApiError as error:
             log.info("Cannot give %s its flags: %s", pod.name, error)
+
+
+def _brief(session: Session, snapshot: Snapshot, briefing: Briefing) -> None:
+    """Peers hear first: the sending job's pod may end as soon as its trainer has heard."""
+
+    def tell(peer: Container) -> None:
+        state = snapshot.helpers.get(peer.key, Helper()).state
+        if state and state.briefing != stamp and (client := session.helpers.client(peer.key)):
+            try:
+                client.brief(briefing)
+            except SyncError as error:
+                client.trouble = error.problem  # so that it does not hold up every pass
+
+    stamp = briefing.stamp
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(tell, snapshot.job.peers))
+    if snapshot.job.state and snapshot.job.state.briefing != stamp and session.keeper.client:
+        session.keeper.client.brief(briefing)
 
 
 def _command_trainers_job(session: Session, snapshot: Snapshot, plan: Plan, orders: Orders) -> None:
@@ -54,6 +83,9 @@ def _command_trainers_job(session: Session, snapshot: Snapshot, plan: Plan, orde
         client.close(group.order.attempt)
     if state.source is None or state.source.order != plan.versions.source:
         client.follow(plan.versions.source)
+    idle = not (state.assembling or snapshot.job.retiring or snapshot.deleting)
+    if idle and snapshot.gathering.assemble:
+        client.assemble(snapshot.gathering.assemble)
 
 
 def _keep_helpers(session: Session, snapshot: Snapshot, plan: Plan, orders: Orders) -> None:

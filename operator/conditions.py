@@ -21,6 +21,7 @@ _NEEDS_A_PERSON = {
 # These are often applied a moment after the resource, and GitOps tools take Stalled for a failure.
 _MAY_FOLLOW, _GRACE_SECONDS = {"NoPodsMatch", "PodsNotOptedIn", "SecretUnavailable"}, 30
 _STALLING_FAILURES = 3
+_NOTHING_PUBLISHED = "waiting for the trainer to call weightsync.publish()"
 _Trouble = tuple[str, str, bool]  # reason, message, and whether it has gone on for too long
 _Verdict = tuple[Literal["Ready", "Reconciling", "Stalled"], str, str]
 
@@ -61,6 +62,7 @@ def _verdict(
     settled = on_target and updated == total >= asked_for and (was_ready or not unproven)
     if target and settled and not snapshot.problems:
         caveat = f"; but {source_problem.message}" if source_problem else ""
+        caveat += "; suspended" if resource.spec.suspend else ""
         return "Ready", "Synced", f"{updated} of {total} pods serve {target.name}{caveat}"
 
     troubles: list[_Trouble] = [
@@ -73,7 +75,7 @@ def _verdict(
     ):
         of_source = [(source_problem.reason, source_problem.message, False)]
     elif snapshot.source and target and not versions.offered:
-        gone = f"{resource.spec.source.path} no longer holds {target.name}"
+        gone = f"{resource.spec.source.path or 'the trainer'} no longer holds {target.name}"
         of_source = [("VersionUnavailable", gone, False)]
     # What pods make of the old target matters less than that the one asked for is missing.
     troubles += of_pods + of_source if on_target else of_source + of_pods
@@ -84,8 +86,11 @@ def _verdict(
             return "Stalled", reason, message
     for reason, message, _ in troubles:
         return "Reconciling", reason, message
+    if resource.spec.suspend and not on_target:
+        return "Reconciling", "Suspended", "suspend keeps the target from changing"
     if not target or not on_target or snapshot.looking:
-        message = f"looking for a finished checkpoint in {resource.spec.source.path}"
+        path = resource.spec.source.path
+        message = f"looking for a finished checkpoint in {path}" if path else _NOTHING_PUBLISHED
         return "Reconciling", "WaitingForVersion", message
     cause = next((f"; {entry.pod}: {entry.message}" for entry in lagging if entry.message), "")
     return (
@@ -110,14 +115,18 @@ def _pod_troubles(snapshot: Snapshot, versions: Versions, lagging: list[Lagging]
 
 
 def _source_problem(snapshot: Snapshot) -> Problem | None:
-    return snapshot.job.problem or (snapshot.source.problem if snapshot.source else None)
+    if (problem := snapshot.gathering.problem) and problem.reason == "PublishIncomplete":
+        peers = (snapshot.helpers.get(each.key) for each in snapshot.job.peers)
+        cause = next((f"; {e.problem.message}" for e in peers if e and e.problem), "")
+        problem = Problem(problem.reason, problem.message + cause)
+    return snapshot.job.problem or problem or (snapshot.source.problem if snapshot.source else None)
 
 
 def _source_condition(snapshot: Snapshot) -> Condition:
     if problem := _source_problem(snapshot):
         return _condition(snapshot, "SourceReady", False, problem.reason, problem.message)
     path, before = (
-        snapshot.resource.spec.source.path,
+        snapshot.resource.spec.source.path or "what the trainer publishes",
         snapshot.resource.status.condition("SourceReady"),
     )
     if snapshot.source:

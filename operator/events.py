@@ -9,6 +9,7 @@ _ROUTINE = {
     "CheckpointMissing",
     "EngineAsleep",
     "EngineStarting",
+    "Suspended",
     "Synced",
     "TrainerNotRunning",
     "Updating",

@@ -1,4 +1,4 @@
-"""Keeps jobs in the rollout pods that need one: to stage adapters, or to guard a seed."""
+"""Keeps the jobs that do not send: they stage adapters, guard a seed, or hold a rank's parts."""
 
 import secrets
 import time
@@ -87,6 +87,11 @@ class Helpers:
         launched = in_background(lambda: self._launch(container, port), lambda: self._wake(0))
         self._entries[container.key] = _Entry(container, port, time.monotonic(), launched)
 
+    def forget(self, key: str) -> None:
+        """Leaves its job running."""
+        if (entry := self._entries.pop(key, None)) is not None:
+            entry.launched.add_done_callback(_forget_launched)
+
     def keep_only(self, keys: Collection[str]) -> None:
         for key in self._entries.keys() - keys:
             self._entries.pop(key).launched.add_done_callback(_stop_launched)
@@ -117,6 +122,11 @@ class Helpers:
         token = secrets.token_urlsafe(32)
         identity = JobIdentity(self._owner, launch.build(), container.ip, port, token)
         return launch.launch(self._kube, container, identity)
+
+
+def _forget_launched(launched: Future[JobClient]) -> None:
+    if not launched.exception():
+        launched.result().forget()
 
 
 def _stop_launched(launched: Future[JobClient]) -> None:

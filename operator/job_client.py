@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 from weightsync import contract, podhttp
 from weightsync.contract import (
+    Assembly,
+    Briefing,
     ForkOrder,
     GroupOrder,
     JobAddress,
@@ -41,6 +43,12 @@ class JobClient:
 
     def follow(self, order: SourceOrder) -> None:
         self._call("PUT", "/source", order)
+
+    def brief(self, briefing: Briefing) -> None:
+        self._call("PUT", "/briefing", briefing)
+
+    def assemble(self, order: Assembly) -> None:
+        self._call("POST", "/assemblies", order)
 
     def form(self, order: GroupOrder) -> None:
         self._call("POST", "/groups", order)

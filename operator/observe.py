@@ -74,7 +74,9 @@ def _observe_job(
     running = {each.key for pod in pods for each in pod.containers.values() if each}
     job = session.keeper.observe(resource, next(iter(candidates), None), running)
     if job.trainer:
-        return job
+        session.helpers.forget(job.trainer.key)  # it may have been a peer until now
+        peers = [each for each in candidates if each != job.trainer]
+        return replace(job, peers=() if resource.spec.source.path else tuple(peers))
     idle = Problem(
         "TrainerNotRunning", f"no trainer pod is running{selected[0].hindrance if selected else ''}"
     )

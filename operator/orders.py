@@ -89,7 +89,7 @@ def _update_order(snapshot: Snapshot, delivery: Delivery, attempt: int) -> Updat
         in_flight=delivery.members[0].rollout.in_flight,
         timeout=units.seconds(snapshot.resource.spec.timeout),
         base=delivery.want.base,
-        adapter_name=snapshot.resource.adapter_name,
+        adapter_name=delivery.want.version.adapter_name or snapshot.resource.adapter_name,
         old_adapter_names=sorted(names),
         stagers=delivery.stagers,
     )
@@ -135,6 +135,7 @@ def _ports_held(snapshot: Snapshot, orders: Orders, *, has_job: bool) -> Iterato
         if orders.job and has_job:
             yield trainer.ip, orders.job.port
     addresses = {each.key: each.container.ip for each in snapshot.replicas if each.container}
+    addresses |= {each.key: each.ip for each in snapshot.job.peers}
     ports = [(key, helper.port) for key, helper in snapshot.helpers.items()]
     ports += [(fork.seed, port) for fork in snapshot.forks.values() for port in fork.ports]
     yield from ((addresses[key], port) for key, port in ports if key in addresses)

@@ -36,7 +36,7 @@ class Plan:
     drained: list[int]  # the attempts of updates that may begin
     seed_flags: list[tuple[Pod, str]]
     helpers: list[Container]  # where a job must run now
-    spare_helpers: set[str]  # where one that runs holds an adapter's files
+    spare_helpers: set[str]  # where one that runs holds an adapter's files, or parts
 
 
 def decide(snapshot: Snapshot) -> Plan:
@@ -64,7 +64,7 @@ def decide(snapshot: Snapshot) -> Plan:
         for each in snapshot.replicas
     ]
     notes = {each.key: _notes(snapshot, each, wants, warm) for each in snapshot.replicas}
-    helped = staging | seeds_in_use(snapshot)
+    helped, peers = staging | seeds_in_use(snapshot), snapshot.job.peers
     return Plan(
         versions=versions,
         wants=wants,
@@ -86,9 +86,16 @@ def decide(snapshot: Snapshot) -> Plan:
             if (flags := flags_for(snapshot, each)) and flags != each.pod.seed_flags
         ],
         helpers=[
-            each.container for each in snapshot.replicas if each.container and each.key in helped
+            *(e.container for e in snapshot.replicas if e.container and e.key in helped),
+            # An outdated sender may still be reading from its outdated peers.
+            *(
+                peers
+                if snapshot.job.state and not (snapshot.job.retiring or snapshot.deleting)
+                else ()
+            ),
         ],
-        spare_helpers={
+        spare_helpers={each.key for each in peers}
+        | {
             each.key
             for each in snapshot.replicas
             if _loads_from_path(each)

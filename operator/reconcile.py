@@ -9,6 +9,7 @@ from datetime import datetime
 from weightsync.errors import SyncError
 from weightsync.operator import metrics
 from weightsync.operator.absorb import absorb
+from weightsync.operator.briefing import briefing_for
 from weightsync.operator.commands import command, hand_out_flags
 from weightsync.operator.events import Event, events_between
 from weightsync.operator.kube import ApiError, Kube
@@ -77,8 +78,9 @@ class Reconciler:
         if status != resource.status:
             self._kube.write_status(resource.metadata, status)
         metrics.record(key, resource.status, status)
+        briefing = briefing_for(snapshot, plan, status)
         try:
-            command(self._kube, session, snapshot, plan, orders)
+            command(self._kube, session, snapshot, plan, orders, briefing)
         finally:
             events = events_between(resource.status, status) + _warnings(session, snapshot)
             for event in events + forking.events + self._evict(snapshot, plan):
@@ -89,7 +91,11 @@ class Reconciler:
         if any(group.drain == "Asked" for group in snapshot.groups):
             return _DRAINING_SECONDS
         settled = ready and ready.status == "True" and not status.lagging
-        return _SETTLED_SECONDS if settled else _UNSETTLED_SECONDS
+        return (
+            _SETTLED_SECONDS
+            if settled and not snapshot.gathering.incomplete
+            else _UNSETTLED_SECONDS
+        )
 
     def _claim(self, key: Key) -> WeightSync | None:
         """Reads the resource, and makes sure that it cannot go before we have cleaned up."""
@@ -127,11 +133,8 @@ class Reconciler:
     def _finish(self, key: Key, session: Session, snapshot: Snapshot, plan: Plan) -> None:
         """Pods keep their weights and their gates. A half-loaded one stays marked, and unready."""
         session.keeper.stop()
-        session.helpers.dismiss(
-            each.container
-            for each in snapshot.replicas
-            if each.container and each.key in plan.spare_helpers
-        )
+        containers = [*snapshot.job.peers, *(each.container for each in snapshot.replicas)]
+        session.helpers.dismiss(e for e in containers if e and e.key in plan.spare_helpers)
         hand_out_flags(self._kube, snapshot, plan)
         marks = [
             (

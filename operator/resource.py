@@ -24,6 +24,7 @@ TRAINER_ROLE = "trainer"
 
 _DNS_LABEL = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?$"
 _LABEL_VALUE = r"^[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$"
+_ABSOLUTE = ("self.startsWith('/')", "must be an absolute path")
 _ONE_WAY_TO_FIND_PODS = (
     "has(self.podSelector) != has(self.deployment)",
     "give either podSelector or deployment",
@@ -101,14 +102,22 @@ class Workload(_Model):
 
 
 class Source(_Model):
-    path: str = Field(
-        max_length=4096,
-        json_schema_extra=_rules(("self.startsWith('/')", "must be an absolute path")),
+    model_config = ConfigDict(
+        json_schema_extra=_rules(
+            (
+                "has(self.path) || !has(self.config)",
+                "config goes with path: publish() takes its own",
+            )
+        )
     )
-    """In the trainer's container: one Hugging Face safetensors checkpoint or PEFT LoRA adapter, or
-    a folder of them named step-N, checkpoint-N or global_step_N."""
+    path: str | None = Field(None, max_length=4096, json_schema_extra=_rules(_ABSOLUTE))
+    """In the trainer's container: one checkpoint or PEFT LoRA adapter, or a folder of them named
+    step-N, checkpoint-N, global_step_N or iter_N. Leave it out if the trainer calls publish()."""
+    config: str | None = Field(None, max_length=4096, json_schema_extra=_rules(_ABSOLUTE))
+    """In the trainer's container: the model's Hugging Face config.json, or its folder, for
+    checkpoints that have none."""
     adapter_name: str | None = Field(None, max_length=128, pattern=units.ADAPTER_NAME_PATTERN)
-    """The name by which requests ask for an adapter. The default is this resource's name."""
+    """The name by which requests ask for an adapter in path. The default is the resource's."""
 
 
 class Transfer(_Model):
@@ -231,12 +240,12 @@ class PortRange(_Model):
 
 class Spec(_Model):
     trainer: Workload
-    """The pod that holds the checkpoints and sends them. Of several, one is used."""
-    source: Source
+    """The trainer's pods. One of them sends. With publish(), all are asked for their parts."""
+    source: Source = Source()
     """Where versions come from."""
     version: str = Field(LATEST, max_length=63, pattern=_LABEL_VALUE)
-    """latest follows the highest finished step. A checkpoint folder's name pins that version, and
-    can roll back to it. Pods follow a pinned folder if it is saved again."""
+    """latest follows the highest finished step, or the last version published. A name pins that
+    version, and can roll back to a folder. Pods follow a pinned name if it is saved again."""
     rollouts: list[Rollout] = Field(
         min_length=1, max_length=16, json_schema_extra=_keyed_by("name")
     )
@@ -257,6 +266,9 @@ class Spec(_Model):
         ),
     )
     """The longest that one update of one group may take."""
+    suspend: bool = False
+    """Keeps the target as it is, whatever is saved, published or pinned. Pods are still brought to
+    that target."""
 
     @property
     def pinned(self) -> str | None:

@@ -6,10 +6,11 @@ from datetime import UTC, datetime
 from functools import cached_property
 from typing import Literal
 
-from weightsync.contract import GroupState, JobAddress, JobState, SourceState
+from weightsync.contract import GroupState, JobAddress, JobState, PartSource, SourceState
 from weightsync.engines.base import EngineFacts, Pulse
 from weightsync.errors import Problem
 from weightsync.operator.pods import BOOT_WEIGHTS, Container, Pod, Record
+from weightsync.operator.publications import Gathering, gather
 from weightsync.operator.resource import Rollout, VersionRef, WeightSync
 
 
@@ -80,11 +81,12 @@ class JobView:
     problem: Problem | None = None
     lost: bool = False  # the job in status will not tell how its updates ended
     retiring: bool = False  # it is outdated or in the wrong pod, so it gets no new work
+    peers: tuple[Container, ...] = ()  # the trainer's other pods, if it publishes
 
 
 @dataclass(frozen=True)
 class Helper:
-    """A job in a rollout pod. Until it runs and has answered, it has no address or state."""
+    """A job besides the sending one. Until it runs and has answered, it has no address or state."""
 
     address: JobAddress | None = None
     port: int = 0
@@ -140,7 +142,7 @@ class Snapshot:
     problems: list[Problem] = field(default_factory=list)  # with finding or making rollout pods
     strays: list[Pod] = field(default_factory=list)  # opted in, but in no rollout
     strikes: Strikes = Strikes()
-    helpers: Mapping[str, Helper] = field(default_factory=dict)  # by replica key
+    helpers: Mapping[str, Helper] = field(default_factory=dict)  # by container key
     forks: Mapping[str, Fork] = field(default_factory=dict)  # these three by pod UID
     checks: Mapping[str, Errand] = field(default_factory=dict)
     rescues: Mapping[str, Errand] = field(default_factory=dict)
@@ -171,9 +173,22 @@ class Snapshot:
     def source(self) -> SourceState | None:
         """None until the job has looked for what the spec now asks for."""
         source, spec = self.job.state and self.job.state.source, self.resource.spec
-        if source and (source.order.path, source.order.pinned) == (spec.source.path, spec.pinned):
+        asked = (spec.source.path, spec.source.config, spec.pinned)
+        if source and (source.order.path, source.order.config, source.order.pinned) == asked:
             return source
         return None
+
+    @cached_property
+    def gathering(self) -> Gathering:
+        spec, job, target = self.resource.spec, self.job, self.resource.status.target
+        if spec.source.path or not (self.source and job.state and job.trainer):
+            return Gathering()
+        parts = [PartSource(part, job.trainer.pod, None) for part in job.state.parts]
+        for peer in job.peers:
+            if (helper := self.helpers.get(peer.key)) and helper.state:
+                parts += [PartSource(part, peer.pod, helper.address) for part in helper.state.parts]
+        pinned = (target.name if target else "") if spec.suspend else spec.pinned
+        return gather(parts, self.source, pinned, self.now)
 
     @property
     def looking(self) -> bool:

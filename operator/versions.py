@@ -49,7 +49,9 @@ def choose_versions(snapshot: Snapshot) -> Versions:
         withheld=_withheld(snapshot, target, offered) if fallback not in (None, offered) else None,
         fallback=fallback,
         ever_served=served is not None,
-        source=SourceOrder(spec.source.path, spec.pinned, keep, sorted(refused)),
+        source=SourceOrder(
+            spec.source.path, spec.pinned, keep, sorted(refused), spec.source.config
+        ),
         bases=bases,
         wholes={each.digest: each for each in source.held if not each.adapter} if source else {},
     )
@@ -86,7 +88,7 @@ def refusal_of(versions: Versions, replica: Replica, version: VersionInfo | None
 
 def choose_target(snapshot: Snapshot) -> VersionRef | None:
     target, source = snapshot.resource.status.target, snapshot.source
-    if not (source and (chosen := source.chosen)):
+    if snapshot.resource.spec.suspend or not (source and (chosen := source.chosen)):
         return target
     base: VersionInfo | VersionRef | BaseRef | None = None
     if chosen.adapter and not (base := source.bases.get(chosen.stamp)) and target:
@@ -97,7 +99,7 @@ def choose_target(snapshot: Snapshot) -> VersionRef | None:
         name=chosen.name,
         digest=chosen.digest,
         sequence=target.sequence if target else 0,
-        adapter=snapshot.resource.adapter_name if chosen.adapter else None,
+        adapter=(chosen.adapter_name or snapshot.resource.adapter_name) if chosen.adapter else None,
         base=BaseRef(name=base.name, digest=base.digest) if base else None,
     )
     return target if new == target else new.model_copy(update={"sequence": new.sequence + 1})

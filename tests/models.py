@@ -42,9 +42,9 @@ def save_llama(
     return folder
 
 
-def save_mixture(folder, seed):
+def save_mixture(folder, seed, **settings):
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-    return save_llama(folder, seed, family="qwen3_moe", head_dim=32, **experts)
+    return save_llama(folder, seed, family="qwen3_moe", head_dim=32, **experts, **settings)
 
 
 def save_adapter(folder, base, seed, **settings):

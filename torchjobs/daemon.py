@@ -5,13 +5,12 @@ import importlib.util
 import logging
 import os
 import socket
-import struct
 import sys
 import threading
 import time
 from contextlib import suppress
 
-from weightsync import contract
+from weightsync import contract, publishing
 from weightsync.contract import JobIdentity, LaunchReply
 from weightsync.errors import Reason, SyncError
 
@@ -27,27 +26,12 @@ def launch(request: bytes) -> None:
     print("\n" + contract.encode(reply).decode(), flush=True)
 
 
-def _door() -> str:
-    """An abstract socket's name: it needs no writable folder, and dies with the job.
-
-    Containers can share a network namespace, so the name has the mount namespace in it.
-    """
-    return f"\0weightsync-job-{os.stat('/proc/self/ns/mnt').st_ino}"
-
-
-def _is_neighbour(connection: socket.socket) -> bool:
-    """Whether the other end is this user in this container. Others show as process 0, or differ."""
-    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    pid, uid, _ = struct.unpack("iII", credentials)
-    return bool(pid != 0 and uid == os.getuid())
-
-
 def _find() -> JobIdentity | None:
     with socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(10)
         try:
-            connection.connect(_door())
-            if not _is_neighbour(connection):
+            connection.connect(publishing.door("job"))
+            if not publishing.is_neighbour(connection):
                 raise ValueError("its socket belongs to someone else")
             return contract.decode(JobIdentity, connection.makefile("rb").read(1 << 16))
         except ConnectionRefusedError:
@@ -75,7 +59,7 @@ def _start(identity: JobIdentity) -> JobIdentity | None:
         ) from error
     door = socket.socket(socket.AF_UNIX)
     try:
-        door.bind(_door())
+        door.bind(publishing.door("job"))
     except OSError as error:
         raise SyncError("JobLaunchFailed", "another launch is starting the job") from error
     door.listen()
@@ -85,6 +69,7 @@ def _start(identity: JobIdentity) -> JobIdentity | None:
     _detach()
     door.listen()  # again, so that callers are told this process's id and not the parent's
     server.job = Job()
+    server.job.inbox.listen(publishing.door())
     threading.Thread(target=server.serve_forever, daemon=True).start()
     threading.Thread(target=_answer_door, args=(door, identity), daemon=True).start()
     logging.info("Job started on port %d", identity.port)
@@ -113,5 +98,5 @@ def _detach() -> None:
 def _answer_door(door: socket.socket, identity: JobIdentity) -> None:
     while True:
         with suppress(OSError), door.accept()[0] as connection:
-            if _is_neighbour(connection):
+            if publishing.is_neighbour(connection):
                 connection.sendall(contract.encode(identity))

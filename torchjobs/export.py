@@ -37,7 +37,7 @@ def export(
         with tempfile.TemporaryDirectory(prefix=".export-", dir=out.parent) as scratch:
             folder = Path(scratch, "model")
             folder.mkdir()
-            if checkpoint.layout == "peft":
+            if "peft_type" in checkpoint.config:
                 tensors = [
                     each.named(peft.PREFIX + name) for name, each in checkpoint.tensors.items()
                 ]

@@ -1,5 +1,6 @@
 """How much more memory this container can take before the kernel kills something in it."""
 
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,6 +21,13 @@ def headroom(root: Path = Path("/sys/fs/cgroup")) -> int | None:
             used = dict(line.split() for line in (root / statistics).read_text().splitlines())
             return int((root / limit).read_text()) - sum(int(used[name]) for name in counters)
     return None
+
+
+def free_memory() -> int:
+    """The least of the container's headroom and the node's."""
+    (available,) = re.findall(r"MemAvailable: +(\d+) kB", Path("/proc/meminfo").read_text())
+    node, container = int(available) << 10, headroom()
+    return (node if container is None else min(node, container)) - _MARGIN_BYTES
 
 
 def require_headroom(needed: int, purpose: str) -> None:

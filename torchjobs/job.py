@@ -5,6 +5,7 @@ import threading
 from collections import OrderedDict
 
 from weightsync.contract import (
+    Assembly,
     ForkOrder,
     GroupOrder,
     JobState,
@@ -16,9 +17,11 @@ from weightsync.engines import DRIVERS
 from weightsync.errors import Problem, SyncError
 from weightsync.torchjobs.fork import Fork
 from weightsync.torchjobs.groups import Group
+from weightsync.torchjobs.inbox import Inbox, Part
+from weightsync.torchjobs.published_source import PublishedSource
 from weightsync.torchjobs.readback import Predictor
 from weightsync.torchjobs.receiver import Cargo, Receiver
-from weightsync.torchjobs.source import FolderSource
+from weightsync.torchjobs.source import FolderSource, describe
 from weightsync.torchjobs.staging import Stage
 
 log = logging.getLogger(__name__)
@@ -36,7 +39,9 @@ class Job:
         self._groups: dict[int, Group] = {}
         self._receivers: OrderedDict[str, Receiver] = OrderedDict()
         self._predictor: Predictor | None = None
-        self._source = FolderSource()
+        self.inbox = Inbox(self._changed, self._lock)
+        self._source: FolderSource | PublishedSource = FolderSource()
+        self._assembly: tuple[Assembly, dict[str, Part]] | None = None
         self._source_order: SourceOrder | None = None
         self._source_state: SourceState | None = None
         self._scan_now = threading.Event()
@@ -49,12 +54,29 @@ class Job:
             groups = [group.state for group in self._groups.values()]
             fork = self.fork.state if self.fork else None
             return JobState(
-                self._revision, self._attempt, self._source_state, groups, self.stage.path, fork
+                self._revision,
+                self._attempt,
+                self._source_state,
+                groups,
+                self.stage.path,
+                fork,
+                self.inbox.parts,
+                self.inbox.stamp,
+                self._assembly[0].mark if self._assembly else None,
             )
 
     def follow(self, order: SourceOrder) -> None:
         self._source_order = order
         self._scan_now.set()
+
+    def assemble(self, order: Assembly) -> None:
+        with self._lock:
+            if self._assembly or not order.sources:
+                raise SyncError("CommandRefused", "another version is being assembled")
+            own = {e.part.id: self.inbox.part(e.part.id) for e in order.sources if not e.job}
+            self._assembly = order, own
+            self._scan_now.set()
+            self._changed()
 
     def form(self, order: GroupOrder) -> None:
         with self._lock:
@@ -120,6 +142,7 @@ class Job:
             if self.state().busy:
                 raise SyncError("CommandRefused", "an update is running")
             self.stage.clear()
+            self.inbox.close()
             self.stopped.set()
 
     def _accept(self, attempt: int) -> None:
@@ -136,17 +159,32 @@ class Job:
         while not self.stopped.is_set():
             self._scan_now.wait(_SCAN_SECONDS)
             self._scan_now.clear()
-            if order := self._source_order:
-                state = self._scan(order)
-                with self._lock:
-                    if state != self._source_state:
-                        self._source_state = state
-                        self._changed()
+            self._refresh_source()
 
-    def _scan(self, order: SourceOrder) -> SourceState:
+    def _refresh_source(self) -> None:
+        with self._lock:
+            order, assembly = self._source_order, self._assembly
+        if order:
+            state = self._scan(order, assembly)
+            with self._lock:
+                if assembly or state != self._source_state:
+                    self._source_state = state
+                    self._assembly = None if assembly else self._assembly
+                    self._changed()
+                # It would keep the trainer from using that version's memory again.
+                if self._predictor and describe(self._predictor.version) not in state.held:
+                    self._predictor = None
+
+    def _scan(
+        self, order: SourceOrder, assembly: tuple[Assembly, dict[str, Part]] | None
+    ) -> SourceState:
+        kind = FolderSource if order.path else PublishedSource
+        source = self._source = self._source if isinstance(self._source, kind) else kind()
         try:
-            return self._source.scan(order)
+            if assembly and isinstance(source, PublishedSource):
+                source.add(*assembly)
+            return source.scan(order)
         except Exception as error:
-            log.exception("Scanning %s failed", order.path)
+            log.exception("Reading %s failed", order.path or "what was published")
             self.stopped.wait(5)
             return SourceState(order, None, [], Problem("CheckpointInvalid", repr(error)[:500]))

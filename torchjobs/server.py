@@ -1,24 +1,34 @@
 """A job's HTTP routes. Each needs the job's token and its owner's UID, except those of a fork."""
 
 import hmac
+import json
 import re
 import socket
 import socketserver
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 
 from weightsync import contract
 from weightsync.contract import (
+    Assembly,
+    Briefing,
     ForkOrder,
     GroupOrder,
     JobIdentity,
     JobState,
+    Ranges,
     SourceOrder,
     UpdateOrder,
 )
 from weightsync.errors import Problem, SyncError
+from weightsync.manifest import TensorSpec
+from weightsync.store import WORKERS
+from weightsync.stored import StoredTensor
 from weightsync.torchjobs import fork
+from weightsync.torchjobs.inbox import Part
 from weightsync.torchjobs.job import Job
 
 _LONGEST_POLL_SECONDS = 60
@@ -28,6 +38,7 @@ _MAX_ADAPTER_BYTES, _MAX_FORK_BYTES = 64 << 30, 64 << 10
 class JobServer(socketserver.ThreadingTCPServer):
     allow_reuse_address = True
     daemon_threads = True
+    request_queue_size = 128
     job: Job
 
     def __init__(self, identity: JobIdentity) -> None:
@@ -59,6 +70,9 @@ class _Handler(BaseHTTPRequestHandler):
             return
         try:
             route = f"{self.command} {self.path}"
+            if asked := re.fullmatch(r"/parts/([\w-]+)/(.+)", self.path):
+                self._serve_part(self.server.job.inbox.part(asked[1]), asked[2])
+                return
             self._reply(HTTPStatus.OK, self._serve_fork() if forking else self._dispatch(route))
         except SyncError as error:
             self._reply(HTTPStatus.CONFLICT, error.problem)
@@ -80,6 +94,26 @@ class _Handler(BaseHTTPRequestHandler):
         expected.handle(self.path, self.client_address[0], body)
         return _Success()
 
+    def _serve_part(self, part: Part, what: str) -> None:
+        def span(offset: int, length: int) -> StoredTensor:
+            if not (part.file and 0 <= offset <= offset + length <= part.file.size):
+                raise ValueError("the part has no such bytes")
+            return StoredTensor.at(TensorSpec("", "uint8", (length,)), part.file, offset)
+
+        if what == "table":
+            self._send(HTTPStatus.OK, len(part.table), [part.table])
+        elif what == "sha256":
+            body = self.rfile.read(self._length(contract.MAX_MESSAGE_BYTES))
+            spans = [span(*each) for each in contract.decode(Ranges, body).spans]
+            with ThreadPoolExecutor(WORKERS) as pool:
+                body = json.dumps([*pool.map(StoredTensor.sha256, spans)]).encode()
+            self._send(HTTPStatus.OK, len(body), [body])
+        elif asked := re.fullmatch(r"bytes\?offset=(\d+)&length=(\d+)", what):
+            offset, length = map(int, asked.groups())
+            self._send(HTTPStatus.OK, length, span(offset, length).blocks(0, length))
+        else:
+            raise ValueError("no such route")
+
     def _dispatch(self, route: str) -> JobState:
         job = self.server.job
         if route == "PUT /adapter":
@@ -90,6 +124,10 @@ class _Handler(BaseHTTPRequestHandler):
             return job.state(int(poll[1]), min(int(poll[2]), _LONGEST_POLL_SECONDS))
         if route == "PUT /source":
             job.follow(contract.decode(SourceOrder, body))
+        elif route == "PUT /briefing":
+            job.inbox.brief(contract.decode(Briefing, body))
+        elif route == "POST /assemblies":
+            job.assemble(contract.decode(Assembly, body))
         elif route == "POST /groups":
             job.form(contract.decode(GroupOrder, body))
         elif route == "POST /updates":
@@ -112,12 +150,16 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _reply(self, status: HTTPStatus, message: JobState | Problem | _Success) -> None:
         body = contract.encode(message)
+        self._send(status, len(body), [body])
+
+    def _send(self, status: HTTPStatus, length: int, blocks: Iterable[bytes | memoryview]) -> None:
         try:
             self.send_response(status)
             self.send_header("Content-Type", "application/json")
-            self.send_header("Content-Length", str(len(body)))
+            self.send_header("Content-Length", str(length))
             self.end_headers()
-            self.wfile.write(body)
+            for block in blocks:
+                self.wfile.write(block)
         except OSError:  # the operator restarted during a long poll
             self.close_connection = True
 

@@ -40,6 +40,7 @@ cpu+=(NCCL_SOCKET_IFNAME=eth0 GLOO_SOCKET_IFNAME=eth0
 image pause:lab "/busybox/sleep 2147483647"
 image vllm:lab "vllm serve" "${cpu[@]}" "PATH=$RUNTIME/vllm/bin:/usr/bin"
 image trainer:lab python3 "${cpu[@]}" "PATH=$RUNTIME/vllm/bin:/usr/bin"
+image publisher:lab python3 "${cpu[@]}" "PATH=$RUNTIME/vllm/bin:/usr/bin" "PYTHONPATH=$RUNTIME/trainer"
 image sglang:lab "python3 -m sglang.launch_server" "${cpu[@]}" "PATH=$RUNTIME/sglang/1.0.1/bin:/usr/bin"
 image swift:lab "swift rollout" "${cpu[@]}" "PATH=$RUNTIME/swift/bin:/usr/bin"
 image double:lab "$RUNTIME/from-wheel/bin/python -m double" "${cpu[@]}" "PYTHONPATH=$RUNTIME" PATH=/usr/bin

@@ -1,14 +1,14 @@
 """The messages between the operator and a job. They travel as JSON."""
 
 import dataclasses
+import hashlib
 import json
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
-import dacite
-
 from weightsync.errors import Problem
 from weightsync.packing import Packing
+from weightsync.publishing import Fleet, Mark, PartInfo, Rejection
 
 Evidence = Literal["Checksummed", "Labelled", "Acknowledged"]
 Backend = Literal["nccl", "gloo"]
@@ -33,6 +33,8 @@ def encode(message: Any) -> bytes:
 
 def decode(kind: type[_Message], data: bytes | str) -> _Message:
     """Raises ValueError unless `data` is a whole message of that kind."""
+    import dacite  # a trainer imports this module, and need not have the library
+
     try:
         return dacite.from_dict(kind, json.loads(data))
     except (dacite.DaciteError, TypeError, AttributeError) as error:
@@ -71,6 +73,13 @@ class VersionInfo:
     digest: str
     stamp: str  # also tells apart versions that differ only in name or config.json
     adapter: bool = False
+    adapter_name: str | None = None  # if the trainer gave one
+
+
+@dataclass(frozen=True)
+class Published:
+    mark: Mark
+    info: VersionInfo
 
 
 @dataclass(frozen=True)
@@ -82,6 +91,8 @@ class SourceState:
     earlier: VersionInfo | None = None  # the highest step not refused, if `chosen` is
     bases: dict[str, VersionInfo] = field(default_factory=dict)  # by an adapter's stamp
     merged: list[str] = field(default_factory=list)  # whole steps after the chosen adapter
+    published: list[Published] = field(default_factory=list)  # the last few, held or not
+    rejected: list[Rejection] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -123,6 +134,38 @@ class JobAddress:
     @property
     def headers(self) -> dict[str, str]:
         return {"Authorization": f"Bearer {self.token}", OWNER_HEADER: self.owner}
+
+
+@dataclass(frozen=True)
+class Briefing:
+    """For the job in each trainer pod."""
+
+    keep: list[str]  # the keys of parts that a version needs
+    fleet: Fleet
+
+    @property
+    def stamp(self) -> str:
+        return hashlib.sha256(encode(self)).hexdigest()
+
+
+@dataclass(frozen=True)
+class PartSource:
+    part: PartInfo
+    pod: str
+    job: JobAddress | None  # None for the job that assembles
+
+
+@dataclass(frozen=True)
+class Assembly:
+    """Tells the sending job to make a version of these parts."""
+
+    mark: Mark
+    sources: list[PartSource]
+
+
+@dataclass(frozen=True)
+class Ranges:
+    spans: list[list[int]]  # offset and length
 
 
 @dataclass(frozen=True)
@@ -204,6 +247,9 @@ class JobState:
     groups: list[GroupState]
     adapter_path: str | None = None  # where the engine beside this job finds the staged adapter
     fork: ForkState | None = None
+    parts: list[PartInfo] = field(default_factory=list)
+    briefing: str = ""  # the stamp of the last
+    assembling: Mark | None = None
 
     @property
     def busy(self) -> bool:

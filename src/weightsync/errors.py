@@ -9,6 +9,10 @@ Reason = Literal[
     "CheckpointUnfinished",
     "CheckpointInvalid",
     "CheckpointChanged",
+    "PublishIncomplete",
+    "PublishInvalid",
+    "VersionHeld",
+    "NotServed",
     "VersionRefused",
     "VersionUnavailable",
     "EngineStarting",
@@ -55,6 +59,10 @@ class SyncError(Exception):
     def __init__(self, reason: Reason, message: str) -> None:
         super().__init__(message)
         self.problem = Problem(reason, message[:_MAX_MESSAGE])
+
+
+class WaitTimeoutError(SyncError, TimeoutError):
+    pass
 
 
 def some_of(items: list[str], limit: int = 3, separator: str = ", ") -> str:

@@ -82,7 +82,7 @@ def seal(name: str, checkpoint: Checkpoint, progress: Progress = no_progress) ->
 
 def _hash(tensors: Sequence[StoredTensor], progress: Progress) -> Callable[[StoredTensor], str]:
     """Bytes that go by several names are read once."""
-    distinct = {each.chunks: each for each in tensors}
+    distinct = {each.chunks: each for each in reversed(tensors)}
     total, done, hashes = sum(each.spec.nbytes for each in distinct.values()), 0, {}
     with ThreadPoolExecutor(WORKERS) as pool:
         for key, value in zip(

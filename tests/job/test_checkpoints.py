@@ -116,8 +116,8 @@ def test_damage_is_named(models, tmp_path, damage, message):
     ("name", "message"),
     [
         ("config.json", "has no model.safetensors"),
-        ("pytorch_model.bin", "pickled weights"),
-        ("adapter_model.bin", "pickled adapter"),
+        ("model.gguf", "a GGUF file, which is not read"),
+        ("mp_rank_00_model_states.pt", "DeepSpeed's own checkpoint, which is not read"),
     ],
 )
 def test_a_folder_with_no_weights_that_we_read_says_what_it_has(tmp_path, name, message):

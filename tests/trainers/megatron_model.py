@@ -8,6 +8,7 @@ from megatron.core.dist_checkpointing.strategies import filesystem_async
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe import moe_utils
 
 _PADDING = 256
 
@@ -15,6 +16,8 @@ _PADDING = 256
 def pretend_the_cpu_is_a_gpu():
     torch.cuda.current_device = lambda: "cpu"
     torch.cuda.synchronize = lambda *_: None
+    torch.Tensor.cuda = lambda tensor, *_: tensor
+    moe_utils.te_general_gemm = None
     # Its writer would spawn a process for this queue, and import torch once more there.
     filesystem_async._results_queue = multiprocessing.get_context("fork").Manager().Queue()
 
@@ -79,6 +82,7 @@ def build(hf, dtype=torch.bfloat16, **settings):
             position_embedding_type="rope",
             rotary_base=hf.rope_parameters["rope_theta"],
             vp_stage=stage,
+            parallel_output=False,
         ).to(dtype)
         for stage in (range(virtual) if virtual else [None])
     ]

@@ -32,7 +32,8 @@ def read_rank_files(
         if (match := _FOLDER.fullmatch(path.name))
     }
     saved = {path: torch_file.load(PinnedFile(path / RANK_FILE)) for path in numbers}
-    sizes = _grid_sizes(folder, _settings(next(iter(saved.values()))), [*numbers.values()], config)
+    settings, *_ = map(_settings, saved.values())
+    sizes = _grid_sizes(folder, settings, [*numbers.values()], config)
     axes = [axis for axis in _SIZES if axis == "tensor" or sizes[axis] > 1]
     ranks = []
     for path, state in saved.items():

@@ -23,6 +23,7 @@ _RECORDED = re.compile(
     r"|torch\.nn\.functional\.(gelu|relu|silu)"
     r"|numpy\.(dtype|ndarray|_?core\.(multiarray\.(_reconstruct|scalar)|numeric\._frombuffer))"
     r"|(builtins|__builtin__)\.(bytearray|bytes|dict|frozenset|int|list|set|slice)"
+    r"|(builtins|__builtin__)\.getattr"  # how some Pythons write an enum's member
     r"|argparse\.Namespace|types\.SimpleNamespace|collections\.defaultdict|datetime\.timedelta"
     r"|pathlib\.(_local\.)?\w*Path|_codecs\.encode|_io\.BytesIO|signal\.Signals"
 )

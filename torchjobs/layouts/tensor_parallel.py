@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from weightsync.manifest import unwrapped
 from weightsync.store import Shard
 from weightsync.stored import StoredTensor
 from weightsync.torchjobs.layer_sizes import is_known_family
 from weightsync.torchjobs.layouts.merging import Merger, halves, invalid, joined
+from weightsync.torchjobs.layouts.naming import unwrap
 from weightsync.torchjobs.layouts.ranks import Rank, by_tensor_rank
 from weightsync.torchjobs.layouts.shapes import Sizes
 
@@ -19,13 +19,14 @@ def merge(
     ranks: Sequence[Rank], config: Mapping[str, Any], merger: Merger
 ) -> dict[str, StoredTensor]:
     sizes = Sizes.of(config)
-    held = ((rank, unwrapped(name), each) for rank in ranks for name, each in rank.tensors.items())
+    held = ((rank, *each) for rank in ranks for each in unwrap(rank.owner, rank.tensors).items())
     split = by_tensor_rank(held, merger)
-    if sizes and is_known_family(config):
-        _require_whole_heads(split, sizes)
+    checked = sizes if is_known_family(config) and ranks[0].on("tensor")[1] > 1 else None
+    if checked:
+        _require_whole_heads(split, checked)
     tensors = {name: _join(name, shards, sizes, merger) for name, shards in split.items()}
-    if sizes and is_known_family(config):
-        sizes.require_shapes(tensors)
+    if checked:
+        checked.require_shapes(tensors)
     return tensors
 
 

@@ -32,7 +32,7 @@ ConfigPath = Annotated[
 ]
 
 
-def _newest_checkpoint(path: Path, config: Path | None) -> tuple[str, Checkpoint]:
+def newest_checkpoint(path: Path, config: Path | None = None) -> tuple[str, Checkpoint]:
     skipped: list[SyncError] = []
     for candidate in list_candidates(path, config):
         try:
@@ -47,7 +47,7 @@ def _newest_checkpoint(path: Path, config: Path | None) -> tuple[str, Checkpoint
 
 
 def newest_version(path: Path, config: Path | None = None) -> Version:
-    name, checkpoint = _newest_checkpoint(path, config)
+    name, checkpoint = newest_checkpoint(path, config)
     with console.progress_bar(f"Hashing {name}") as progress:
         return seal(name, checkpoint, progress)
 

@@ -1,4 +1,4 @@
-"""What the operator and a job ask of any engine."""
+"""What the operator, a job and a trainer ask of any engine."""
 
 import re
 from abc import ABC, abstractmethod
@@ -17,6 +17,7 @@ from weightsync.packing import Bucket, Packing
 HALF_LOADED = "(half loaded)"
 ADAPTER_HALF_LOADED = "(adapter half loaded)"  # the weights beneath are whole
 Wire = Literal["raw_nccl", "process_group", "engine_hosted"]
+Prompt = str | Sequence[int]
 
 
 def release_numbers(release: str) -> tuple[int, ...]:
@@ -66,6 +67,13 @@ class Parcel:
     adapter_name: str = ""
     path: str = ""
     pickled: bytes = b""
+
+
+@dataclass(frozen=True)
+class Generated:
+    text: str
+    tokens: list[int]
+    finish_reason: str
 
 
 class Engine(ABC):
@@ -133,6 +141,16 @@ class Engine(ABC):
     @abstractmethod
     def flush(self, timeout: float) -> None:
         """Drops everything cached from earlier weights and adapters."""
+
+    @abstractmethod
+    def generate(
+        self,
+        prompts: Sequence[Prompt],
+        sampling: Mapping[str, Any],
+        adapter: str | None,
+        timeout: float,
+    ) -> list[Generated]:
+        """`sampling` has max_tokens. InvalidArgument means that no replica would take this."""
 
     def checksums(self, timeout: float) -> Mapping[str, str]:
         """The checksum of each parameter, by its key in the blueprint."""

@@ -76,6 +76,14 @@ class Routes:
                 raise SyncError("EngineError", f"{self.url}{path} failed: {detail}")
         return content
 
+    def generate(self, path: str, timeout: float, body: Any) -> Any:
+        reply = self.request("POST", path, timeout, body, may_lack=True)
+        if reply.status in (400, 422):
+            detail = reply.body[:600].decode(errors="replace")
+            raise SyncError("InvalidArgument", f"{self._product} refuses the request: {detail}")
+        with self.expecting(path):
+            return self.checked(path, reply).json()
+
     @contextmanager
     def expecting(self, what: str) -> Iterator[None]:
         try:

@@ -14,7 +14,9 @@ from weightsync.engines.base import (
     AdapterSupport,
     Engine,
     EngineFacts,
+    Generated,
     Parcel,
+    Prompt,
     Pulse,
     release_numbers,
 )
@@ -28,6 +30,11 @@ GROUP_NAME = "weightsync"
 _OLDEST, _NEWEST = (0, 5, 9), (1, 0)
 _FIRST_WITH_BEGIN, _FIRST_WITH_SHA256 = (0, 5, 21), (1, 0, 1)
 _FLUSH_RETRIES = 50
+_SAMPLING_NAMES = {
+    "max_tokens": "max_new_tokens",
+    "min_tokens": "min_new_tokens",
+    "seed": "sampling_seed",
+}
 
 
 class Sglang(Engine):
@@ -181,6 +188,25 @@ class Sglang(Engine):
                 return
             time.sleep(0.1)
         self._routes.require_ok("POST", "/flush_cache", timeout)
+
+    def generate(
+        self,
+        prompts: Sequence[Prompt],
+        sampling: Mapping[str, Any],
+        adapter: str | None,
+        timeout: float,
+    ) -> list[Generated]:
+        renamed = {_SAMPLING_NAMES.get(key, key): value for key, value in sampling.items()}
+        field = "text" if isinstance(prompts[0], str) else "input_ids"
+        body = {field: prompts, "sampling_params": renamed, "lora_path": adapter}
+        reply = self._routes.generate("/generate", timeout, body)
+        with self._routes.expecting("/generate"):
+            return [
+                Generated(
+                    e.get("text", ""), e["output_ids"], e["meta_info"]["finish_reason"]["type"]
+                )
+                for e in reply
+            ]
 
     def checksums(self, timeout: float) -> Mapping[str, str]:
         """Empty where the release has none."""

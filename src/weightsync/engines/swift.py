@@ -9,7 +9,15 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 from weightsync.contract import GroupOrder, InFlight, Member
-from weightsync.engines.base import AdapterSupport, Engine, EngineFacts, Parcel, Pulse
+from weightsync.engines.base import (
+    AdapterSupport,
+    Engine,
+    EngineFacts,
+    Generated,
+    Parcel,
+    Prompt,
+    Pulse,
+)
 from weightsync.engines.blueprint import Blueprint, Layer, Parameter
 from weightsync.engines.routes import MAX_WORLD_SIZE
 from weightsync.engines.vllm_model import under_lora, wrapped_in_lora
@@ -88,6 +96,25 @@ class Swift(Engine):
             raise SyncError("EngineError", f"{self._routes.url} did not reset its prefix cache")
         for cache in ("encoder", "mm"):  # these two answer False even when they work
             self._reset(cache, timeout)
+
+    def generate(
+        self,
+        prompts: Sequence[Prompt],
+        sampling: Mapping[str, Any],
+        adapter: str | None,
+        timeout: float,
+    ) -> list[Generated]:
+        if not isinstance(prompts[0], str):
+            raise SyncError("InvalidArgument", "ms-swift takes prompts only as text")
+        requests = [{"messages": [{"role": "user", "content": each}]} for each in prompts]
+        body = {"infer_requests": requests, "request_config": {**sampling, "return_details": True}}
+        reply = self._routes.generate("/infer/", timeout, body)
+        with self._routes.expecting("/infer/"):
+            choices = [each["response"]["choices"][0] for each in reply]
+            return [
+                Generated(e["message"]["content"], e["token_ids"], e["finish_reason"])
+                for e in choices
+            ]
 
     @property
     def can_sample(self) -> bool:

@@ -3,12 +3,20 @@
 import json
 import random
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
 from weightsync.contract import GroupOrder, InFlight, Member
-from weightsync.engines.base import AdapterSupport, Engine, EngineFacts, Parcel, Pulse
+from weightsync.engines.base import (
+    AdapterSupport,
+    Engine,
+    EngineFacts,
+    Generated,
+    Parcel,
+    Prompt,
+    Pulse,
+)
 from weightsync.engines.blueprint import Blueprint
 from weightsync.engines.routes import MAX_WORLD_SIZE, QUICK
 from weightsync.engines.vllm_model import (
@@ -181,6 +189,19 @@ class Vllm(Engine):
     def flush(self, timeout: float) -> None:
         post = self._routes.call if self._release.reports_flush else self._routes.require_ok
         post("POST", "/reset_prefix_cache?reset_running_requests=true", timeout)
+
+    def generate(
+        self,
+        prompts: Sequence[Prompt],
+        sampling: Mapping[str, Any],
+        adapter: str | None,
+        timeout: float,
+    ) -> list[Generated]:
+        body = {**sampling, "prompt": prompts, "model": adapter, "return_token_ids": True}
+        reply = self._routes.generate("/v1/completions", timeout, body)
+        with self._routes.expecting("/v1/completions"):
+            choices = sorted(reply["choices"], key=lambda each: each["index"])
+            return [Generated(e["text"], e["token_ids"], e["finish_reason"]) for e in choices]
 
     def checksums(self, timeout: float) -> Mapping[str, str]:
         with self._routes.expecting("/weight_checker"):

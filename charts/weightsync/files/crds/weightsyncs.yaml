@@ -139,14 +139,24 @@ spec:
                 x-kubernetes-validations:
                 - message: give either podSelector or deployment
                   rule: has(self.podSelector) != has(self.deployment)
-                description: The pod that holds the checkpoints and sends them. Of several, one is used.
+                description: The trainer's pods. One of them sends. With publish(), all are asked for
+                  their parts.
               source:
                 properties:
                   path:
-                    description: 'In the trainer''s container: one Hugging Face safetensors checkpoint
-                      or PEFT LoRA adapter, or a folder of them named step-N, checkpoint-N or global_step_N.'
                     maxLength: 4096
                     type: string
+                    description: 'In the trainer''s container: one checkpoint or PEFT LoRA adapter, or
+                      a folder of them named step-N, checkpoint-N, global_step_N or iter_N. Leave it out
+                      if the trainer calls publish().'
+                    x-kubernetes-validations:
+                    - message: must be an absolute path
+                      rule: self.startsWith('/')
+                  config:
+                    maxLength: 4096
+                    type: string
+                    description: 'In the trainer''s container: the model''s Hugging Face config.json,
+                      or its folder, for checkpoints that have none.'
                     x-kubernetes-validations:
                     - message: must be an absolute path
                       rule: self.startsWith('/')
@@ -154,16 +164,19 @@ spec:
                     maxLength: 128
                     pattern: ^[A-Za-z0-9][-A-Za-z0-9_./]{0,127}$
                     type: string
-                    description: The name by which requests ask for an adapter. The default is this resource's
-                      name.
-                required:
-                - path
+                    description: The name by which requests ask for an adapter in path. The default is
+                      the resource's.
                 type: object
+                x-kubernetes-validations:
+                - message: 'config goes with path: publish() takes its own'
+                  rule: has(self.path) || !has(self.config)
+                default: {}
                 description: Where versions come from.
               version:
                 default: latest
-                description: latest follows the highest finished step. A checkpoint folder's name pins
-                  that version, and can roll back to it. Pods follow a pinned folder if it is saved again.
+                description: latest follows the highest finished step, or the last version published.
+                  A name pins that version, and can roll back to a folder. Pods follow a pinned name if
+                  it is saved again.
                 maxLength: 63
                 pattern: ^[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$
                 type: string
@@ -408,9 +421,13 @@ spec:
                 x-kubernetes-validations:
                 - message: must be between 5s and 24h
                   rule: duration(self) >= duration('5s') && duration(self) <= duration('24h')
+              suspend:
+                default: false
+                description: Keeps the target as it is, whatever is saved, published or pinned. Pods are
+                  still brought to that target.
+                type: boolean
             required:
             - trainer
-            - source
             - rollouts
             type: object
             description: What should be served, and where.
