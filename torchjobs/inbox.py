@@ -152,10 +152,11 @@ def _ended(part: Part) -> Part:
 def worth_keeping(parts: Sequence[Part], needed: Collection[str], pinned: str | None) -> list[Part]:
     """Those that a version needs, and the newest of those that may yet become one."""
     lanes: dict[object, list[Part]] = defaultdict(list)
+    newest_needed = max((part.info.at for part in parts if part.info.key in needed), default=0)
     for part in sorted(parts, key=lambda each: each.info.at, reverse=True):
         info = part.info
         # What an ended rank left must never be joined with what its successor's peers publish.
-        if info.alive or not grid.sizes_of(info.place):
+        if info.alive or not (grid.sizes_of(info.place) or info.at < newest_needed):
             process = part.process if info.alive else None
             lanes[process, str(info.place), bool(info.adapter), bool(info.problem)].append(part)
     kept = {part.info.id for part in parts if part.info.key in needed}

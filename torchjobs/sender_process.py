@@ -76,8 +76,8 @@ def _serve(parent: Connection) -> None:
     while True:
         parent.send(None)  # the last step is done
         if work := parent.recv():
-            tensors, buckets, barrier_each = work
-            pipeline.load(tensors, buckets)
+            barrier_each = work[2]
+            pipeline.load(*work[:2])
         else:
             pipeline.send(on_sent)
             if barrier and not barrier_each:

@@ -29,10 +29,10 @@ def door(purpose: str = "publish") -> str:
 
 
 def is_neighbour(connection: socket.socket) -> bool:
-    """Whether the other end is in this pod's processes, and is this user unless either is root."""
+    """Whether the other end is this user in this container. Others show as process 0, or differ."""
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
     pid, uid, _ = struct.unpack("iII", credentials)
-    return bool(pid != 0 and (uid == os.getuid() or 0 in (uid, os.getuid())))
+    return bool(pid != 0 and uid == os.getuid())
 
 
 @dataclass(frozen=True)

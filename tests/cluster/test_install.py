@@ -52,6 +52,7 @@ def test_defaults_are_filled_in():
             "need values",
         ),
         ({"source": {"path": "run"}}, "absolute path"),
+        ({"source": {"config": "/model"}}, "config goes with path"),
         ({"ports": {"from": 3000, "to": 2000}}, "from must be below to"),
         ({"timeout": "1s"}, "between 5s and 24h"),
         ({"version": "step 1"}, "spec.version"),

@@ -6,16 +6,20 @@ import shutil
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from huggingface_hub import save_torch_state_dict
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from tests.models import K_PROJ, same_bytes, tensors_in, version_of
+from tests.engines.subject import Subject
+from tests.models import K_PROJ, holds, same_bytes, tensors_in, version_of
 from weightsync.cli.checkpoints import newest_version
+from weightsync.contract import SourceOrder
 from weightsync.errors import SyncError
 from weightsync.store import no_progress
 from weightsync.torchjobs.export import export
+from weightsync.torchjobs.source import FolderSource
 
 pytestmark = pytest.mark.slow
 THREE = ("llama", "qwen2", "moe")
@@ -81,6 +85,37 @@ def test_pickled_weights(families, tmp_path, family, shard_size):
         model.state_dict(), folder, max_shard_size=shard_size, safe_serialization=False
     )
     assert_reads_as(families / family, folder, "hf-bin", tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize(
+    "nest",
+    [
+        lambda state: state,
+        lambda state: {"model": state, "ema": {"lm_head.weight": torch.ones(1)}, "step": 1},
+        lambda state: {f"model.{k}": v for k, v in state.items()} | {"rng": torch.ones(1)},
+        lambda state: state | {"optimizer": {"state.lm_head.weight": torch.ones(1)}},
+    ],
+)
+def test_the_model_is_found_in_a_distributed_checkpoint(families, tmp_path, nest):
+    dcp.save(nest(tensors_in(families / "llama")), checkpoint_id=tmp_path / "in")
+    assert_reads_as(families / "llama", tmp_path / "in", "dcp", tmp_path)
+
+
+@pytest.mark.parametrize(
+    "name", ["llama.verl-fsdp2", "llama.mcore-ranks-tp4", "llama.autotp", "llama.dcp"]
+)
+def test_a_job_follows_the_folder_and_an_engine_gets_its_bytes(
+    trained, families, start_double, name
+):
+    source = FolderSource()
+    version = source.get(source.scan(SourceOrder(str(trained.saved / name), None, {})).chosen)
+    engine = start_double(families / "llama")
+    for tensor in engine.model.tensors.values():
+        tensor.zero_()
+    with Subject("double", engine.url).pushing() as push:
+        assert push.update(version).outcomes[engine.url].evidence == "Checksummed"
+    assert holds(engine, families / "llama")
 
 
 def test_a_pickled_adapter(families, tmp_path):

@@ -10,7 +10,7 @@ from typing import Any
 from weightsync.boxes import Index
 from weightsync.errors import SyncError, some_of
 from weightsync.files import PinnedFile
-from weightsync.manifest import TensorSpec
+from weightsync.manifest import EMBEDDING, TensorSpec
 from weightsync.store import Shard
 from weightsync.stored import StoredTensor
 from weightsync.torchjobs.layouts import pickles, torch_file
@@ -99,4 +99,9 @@ def _model_of(folder: Path, keys: list[str], paths: Mapping[str, Any]) -> dict[s
     if len(chosen := named if len(named) == 1 else models) != 1:
         found = f"several models: {some_of([*map(repr, models)])}" if models else "no model"
         raise invalid(f"{folder} holds {found}")
-    return dicts[chosen[0]]
+    names = dicts[chosen[0]]
+    # A trainer may have flattened its state dict itself.
+    for prefix in (f"{key}." for key in _MODEL_KEYS):
+        if prefix + EMBEDDING in names.values():
+            return {k: v.removeprefix(prefix) for k, v in names.items() if v.startswith(prefix)}
+    return names

@@ -31,7 +31,6 @@ _LAYOUTS = (
     _Layout("autotp", (autotp.FILES,), autotp.read, needs_config=True),
     _Layout("fsdp", (fsdp.FILES,), fsdp.read),
     _Layout("megatron", (megatron_files.RANK_FOLDERS,), megatron_files.read_rank_files, True),
-    _Layout("megatron-dist", (megatron_files.COMMON,), megatron_files.read_distributed, True),
     _Layout("dcp", (dcp.METADATA, dcp.FILES), dcp.read),
 )
 _NOT_READ = {
@@ -70,7 +69,10 @@ def _matches(folder: Path, pattern: str) -> Iterator[Path]:
 
 def _layout_of(folder: Path) -> _Layout | None:
     found = (each for each in _LAYOUTS for mark in each.marks if any(_matches(folder, mark)))
-    return next(found, None)
+    layout = next(found, None)
+    if layout and layout.name == "dcp" and megatron_files.wrote(folder):
+        return _Layout("megatron-dist", layout.marks, megatron_files.read_distributed, True)
+    return layout
 
 
 def open_checkpoint(path: Path, configs: Sequence[Path] = ()) -> Checkpoint:

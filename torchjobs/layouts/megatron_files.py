@@ -79,6 +79,11 @@ def _grid_sizes(
     return sizes | {"expert_tensor": int(own or sizes["tensor"])}
 
 
+def wrote(folder: Path) -> bool:
+    """Whether a torch distributed checkpoint is Megatron's."""
+    return any((folder / name).exists() for name in (COMMON, "metadata.json"))
+
+
 def read_distributed(
     folder: Path, config: Mapping[str, Any], merger: Merger
 ) -> dict[str, StoredTensor]:

@@ -25,7 +25,8 @@ _RECORDED = re.compile(
     r"|(builtins|__builtin__)\.(bytearray|bytes|dict|frozenset|int|list|set|slice)"
     r"|(builtins|__builtin__)\.getattr"  # how some Pythons write an enum's member
     r"|argparse\.Namespace|types\.SimpleNamespace|collections\.defaultdict|datetime\.timedelta"
-    r"|pathlib\.(_local\.)?\w*Path|_codecs\.encode|_io\.BytesIO|signal\.Signals"
+    r"|pathlib\.(_local\.)?\w*Path|_codecs\.encode|_io\.BytesIO"
+    r"|signal\.(Signals|SIG[A-Z]+\d?)"
 )
 
 

@@ -21,7 +21,7 @@ _WITHIN_STEP = tuple(
     for role in ("actor", "")
     for inner in (
         *("lora_adapter", "huggingface", "model/huggingface", "hf_model", ""),
-        *("dist_ckpt", "model/dist_ckpt", "pytorch_model_fsdp_0", "model"),
+        *("dist_ckpt", "model/dist_ckpt", "pytorch_model_fsdp_0"),
     )
 )
 _CONFIG_FOLDERS = ("", "huggingface")
@@ -130,7 +130,9 @@ def _steps(folder: Path) -> list[Candidate]:
 
 def _weights_within(step: Path) -> Path:
     if detect.saved_at(step) is None:
-        inner = [step / each for each in _WITHIN_STEP if (step / each).is_dir()]
+        # Beside the steps, a folder of that name is more likely the model that the run began with.
+        within = [*_WITHIN_STEP, *([Path("model")] if _STEP.fullmatch(step.name) else [])]
+        inner = [step / each for each in within if (step / each).is_dir()]
         return next((each for each in inner if detect.saved_at(each) is not None), step)
     return step
 

@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 log = logging.getLogger("weightsync")
 NO_JOB = (
     "no WeightSync job has appeared in this container: check that the operator runs, that"
-    " spec.trainer selects this pod, and that the pod has the label weightsync.dev/name"
+    " spec.trainer selects this pod, that the pod has the label weightsync.dev/name, and that this"
+    " process runs as the container's user"
 )
 _RETRY_SECONDS = 0.2
 _FIRST_JOB_SECONDS, _AFTER_A_CRASH_SECONDS = 60.0, 30.0
