@@ -5,8 +5,17 @@ from weightsync.engines.blueprint import FUSED, Blueprint
 from weightsync.errors import SyncError, some_of
 from weightsync.manifest import PLAIN_FLOATS, Manifest, TensorSpec
 from weightsync.torchjobs.layouts.peft import MATRIX
-from weightsync.torchjobs.placement import Finder
+from weightsync.torchjobs.placement import Finder, role_of
 from weightsync.torchjobs.sharding import whole_shapes
+
+# For a module, others that have an axis as long as its rows.
+_SAME_SIZE = {
+    "q_proj": [("o_proj", 1)],
+    "k_proj": [("v_proj", 0)],
+    "v_proj": [("k_proj", 0)],
+    "gate_proj": [("up_proj", 0)],
+    "up_proj": [("gate_proj", 0)],
+}
 
 
 def require_fit(
@@ -23,6 +32,8 @@ def require_fit(
             f"the adapter has rank {adapter.config['r']}, but the engine was started with a"
             f" highest LoRA rank of {support.max_rank}"
         )
+    if not support.fractional_alpha and (alpha := adapter.config["lora_alpha"]) % 1:
+        faults.append(f"the engine takes only a whole number as lora_alpha, and not {alpha}")
     if support.modules is not None:
         allowed = {part for each in support.modules for part in _siblings(each)}
         if extra := sorted({*adapter.config["target_modules"]} - allowed):
@@ -44,6 +55,34 @@ def require_fit(
             )
     if faults:
         raise SyncError("VersionRefused", some_of(faults, separator="; "))
+
+
+def fillers(blueprint: Blueprint, adapter: Manifest, base: Manifest | None) -> list[TensorSpec]:
+    """Matrices that, as zeros, complete each fused layer of which the adapter has only parts."""
+    weights, unfused = _adapted_weights(adapter), {each.name for each in blueprint.parameters}
+    shapes = {role_of(name): each.shape for name, each in weights.items()}
+    missing = {}
+    for name, weight in weights.items():
+        block, _, module = name.removesuffix(".weight").rpartition(".")
+        for sibling in () if name in unfused else _siblings(module):
+            if (absent := f"{block}.{sibling}.weight") in weights or module in FUSED:
+                continue
+            if base and absent in base.tensors and _is_plain(base, absent):
+                rows = base.tensors[absent].shape[0]
+            else:
+                like = [(sibling, 0), *_SAME_SIZE.get(sibling, ())]
+                found = ((shapes.get(role_of(f"{block}.{m}.weight")), axis) for m, axis in like)
+                rows = next((shape[axis] for shape, axis in found if shape), 0)
+            if not rows:
+                raise SyncError(
+                    "VersionRefused",
+                    f"the engine needs LoRA on {sibling} wherever it is on {module}, and does not"
+                    f" reveal the size to fill in: add {sibling} to target_modules",
+                )
+            rank, prefix = adapter.config["r"], f"{block}.{sibling}.lora_"
+            for side, shape in (("A", (rank, weight.shape[1])), ("B", (rows, rank))):
+                missing[prefix + side] = TensorSpec(f"{prefix}{side}.weight", weight.dtype, shape)
+    return [*missing.values()]
 
 
 def _siblings(module: str) -> tuple[str, ...]:

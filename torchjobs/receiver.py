@@ -9,7 +9,7 @@ from weightsync.engines.blueprint import Blueprint
 from weightsync.errors import SyncError
 from weightsync.manifest import Manifest, TensorSpec
 from weightsync.store import Version
-from weightsync.torchjobs.adapter_fit import require_fit
+from weightsync.torchjobs.adapter_fit import fillers, require_fit
 from weightsync.torchjobs.placement import Placement, place
 from weightsync.torchjobs.readback import Predictor, Verifier
 
@@ -38,6 +38,8 @@ class Admission:
     pulse: Pulse
     has_lora: bool
     dropping: list[str]  # adapters to unload
+    fillers: list[TensorSpec]  # zeros that the engine needs beside the adapter
+    shapes_checked: bool  # the adapter's
 
     @property
     def was_serving(self) -> bool:
@@ -72,15 +74,17 @@ class Receiver:
             verifier.prepare(placement.expectations, cargo.predictor)
         elif pulse.label == HALF_LOADED:
             raise SyncError("VersionRefused", "its weights are half loaded, so it needs whole ones")
+        zeros: list[TensorSpec] = []
         names = {order.adapter_name, *order.old_adapter_names}
         if cargo.adapter:
             if support is None:
                 message = f"it takes no adapters: start {self.engine.product} with"
                 raise SyncError("VersionRefused", f"{message} {self.engine.lora_flags}")
             require_fit(blueprint, support, cargo.adapter.manifest, base)
+            zeros = fillers(blueprint, cargo.adapter.manifest, base) if support.fuses else []
             names -= {order.adapter_name} if support.swaps_in_place else set()
         dropping = sorted(names.intersection(support.loaded)) if support else []
-        return Admission(placement, pulse, support is not None, dropping)
+        return Admission(placement, pulse, support is not None, dropping, zeros, base is not None)
 
     def pause(self, order: UpdateOrder, admission: Admission, deadline: float) -> None:
         if admission.dropping:

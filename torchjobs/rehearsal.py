@@ -2,6 +2,7 @@
 
 A request is loaded in order, up to its first error. So a trial request ends with zeros for the
 model's final norm: if restoring the norm does not change the engine's answer, the request failed.
+A tensor that is too large is cut off with no error at all, so its last line must matter too.
 An adapter loads whole or not at all, so it is compared with one of zeros. Both are done once for
 each set of shapes.
 """
@@ -9,12 +10,17 @@ each set of shapes.
 import hashlib
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
 
+from weightsync.boxes import with_item
 from weightsync.engines.base import Parcel
 from weightsync.errors import SyncError, some_of
-from weightsync.manifest import Manifest, TensorSpec
+from weightsync.manifest import PLAIN_FLOATS, Manifest, TensorSpec
 from weightsync.packing import pack
 from weightsync.store import Version
+from weightsync.stored import StoredTensor
+from weightsync.torchjobs.layouts.merging import joined, rows
 from weightsync.torchjobs.placement import role_of
 from weightsync.torchjobs.receiver import Receiver, remaining
 from weightsync.torchjobs.shipments import Shipment, of_adapter, of_weights, zeros
@@ -23,6 +29,21 @@ from weightsync.torchjobs.transfer import Transfer
 _FINAL_NORM = re.compile(r"((language_)?model\.)+norm\.weight|transformer\.(ln|norm)_f\.weight")
 _ADAPTABLE = re.compile(r"layers\.\d+\.(self_attn\.o_proj|mlp\.down_proj)\.weight$")
 _WIDEST_ITEM = 8
+_TEXT_LAYER = re.compile(r"((language_)?model\.)+layers\.")
+# Between them, these axes show the count of key heads, the count of heads and the MLP's width.
+_SIZING = {"self_attn.v_proj": 0, "self_attn.o_proj": 1, "mlp.down_proj": 1}
+
+
+class _Large:
+    """Reads as numbers far above any weight, in every float type."""
+
+    path = Path("large numbers")
+
+    def intact(self) -> bool:
+        return True
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        buffer[:] = b"\x44" * buffer.nbytes
 
 
 class Rehearsal:
@@ -48,7 +69,28 @@ class Rehearsal:
             ):
                 names = some_of([tensor.name for tensor in tensors])
                 raise _not_loaded(names, "is it a model of the same size?")
+        self._require_last_lines(weights)
         self._receiver.rehearsed.add(shapes)
+
+    def _require_last_lines(self, weights: Shipment) -> None:
+        sent, probed = {each.name: each for each in weights.parcel.tensors}, {}
+        for module, axis in _SIZING.items():
+            named = (each for name, each in sent.items() if name.endswith(f".{module}.weight"))
+            spec = next((each for each in named if _TEXT_LAYER.match(each.name)), None)
+            if spec and spec.dtype in PLAIN_FLOATS and len(spec.shape) == 2:
+                probed[spec] = axis
+
+        def answer_with(changed: dict[str, StoredTensor]) -> object:
+            stored = {**weights.stored, **changed}
+            return self._answer_after(of_weights(stored, [*probed], self._transfer.group))
+
+        unchanged = answer_with({}) if probed else None
+        for spec, axis in probed.items():
+            kept = rows(weights.stored[spec.name], 0, spec.shape[axis] - 1, axis)
+            last = StoredTensor.at(replace(spec, shape=with_item(spec.shape, axis, 1)), _Large(), 0)
+            if answer_with({spec.name: joined([kept, last], axis)}) == unchanged:
+                message = f"the engine loads only a part of {spec.name}: is it a larger model's?"
+                raise SyncError("EngineError", message)
 
     def _loads(self, weights: Shipment, tensors: Sequence[TensorSpec], norm: TensorSpec) -> bool:
         group, trial = self._transfer.group, [*tensors, norm]

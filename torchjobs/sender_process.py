@@ -114,6 +114,7 @@ def _device(backend: Backend) -> "torch.device":
     device = torch.device(os.environ.get("WEIGHTSYNC_DEVICE", "cuda:0"))
     if device.type == "cuda":
         if not torch.cuda.is_available():
-            raise SyncError("SenderFailed", "the sender needs a GPU for NCCL, and torch sees none")
+            message = "the sender needs a GPU for NCCL, and torch sees none (SGLang also has gloo)"
+            raise SyncError("SenderFailed", message)
         torch.cuda.set_device(device.index or 0)
     return device

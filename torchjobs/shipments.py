@@ -58,14 +58,14 @@ def zeros(specs: Sequence[TensorSpec]) -> dict[str, StoredTensor]:
     return {spec.name: StoredTensor.at(spec, source, 0) for spec in specs}
 
 
-def pickled(adapter: Version, ranks: int) -> bytes:
+def pickled(adapter: Version, fillers: Sequence[TensorSpec], ranks: int) -> bytes:
     # Each rank of each engine is sent a copy, in base64 and inside JSON.
     require_headroom(
         _TORCH_BYTES + adapter.manifest.nbytes * (2 + 4 * ranks), "sending the adapter"
     )
     from weightsync.torchjobs.tensors import to_torch
 
-    named = as_peft_names(adapter.checkpoint.tensors)
+    named = as_peft_names({**adapter.checkpoint.tensors, **zeros(fillers)})
     data = pickle.dumps({name: to_torch(each) for name, each in named.items()})
     adapter.checkpoint.require_intact()
     return data

@@ -113,7 +113,8 @@ class Update:
         try:
             if adapter and self._engine.takes_adapters_by == "pickle":
                 ranks = sum(receiver.member.world_size for receiver in self._receivers)
-                self._pickled = shipments.pickled(adapter, ranks)
+                fillers = self._admissions[self._receivers[0]].fillers
+                self._pickled = shipments.pickled(adapter, fillers, ranks)
             if whole and self._transfer:
                 group = self._transfer.group
                 self._weights = shipments.of_weights(whole.checkpoint.tensors, tensors, group)
@@ -169,6 +170,8 @@ class Update:
                 return Outcome("Refused", problem=error.problem)
         engine.flush(remaining(self._deadline))
         labelled = receiver.resume(self._order.version.name).label is not None
+        if cargo.adapter and not admission.shapes_checked:
+            engine.try_adapter(self._order.adapter_name, remaining(self._deadline))
         return Outcome("Updated", evidence if labelled else "Acknowledged")
 
     def _load_adapter(self, receiver: Receiver, adapter: Version) -> None:
@@ -181,8 +184,12 @@ class Update:
         # With no job beside it, as in a push, an engine must share this machine's files.
         path = staging.commit(stager, adapter, timeout) if stager else adapter.checkpoint.folder
         name = self._order.adapter_name
+        filled = {each.name.split(".")[-3] for each in self._admissions[receiver].fillers}
         parcel = Parcel(
-            adapter_config=config,
+            adapter_config={
+                **config,
+                "target_modules": sorted({*config["target_modules"], *filled}),
+            },
             adapter_name=name,
             path=os.path.abspath(path),
             pickled=self._pickled,

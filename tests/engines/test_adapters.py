@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from hack import lab
 from tests.engines.subject import PROMPT, Subject
 from tests.models import greedy_tokens, save_adapter, save_llama, version_of
 from weightsync.errors import SyncError
@@ -34,6 +35,42 @@ def test_each_adapter_replaces_the_last_and_a_whole_version_removes_it(engine, m
         assert send(engine, push, models / "b").result == "Updated"
     engine.assert_serves(models / "b")
     assert NAME not in engine.driver.adapter_support().loaded
+
+
+def test_an_adapter_on_some_parts_of_a_fused_layer(engine, models, tmp_path):
+    uneven = r".*(0.self_attn.[qv]|1.self_attn.k|1.mlp.gate)_proj"
+    with engine.pushing() as push:
+        send(engine, push, models / "a")
+        for seed, modules in enumerate((["q_proj"], ["k_proj"], ["v_proj", "up_proj"], uneven)):
+            folder = save_adapter(tmp_path / str(seed), models / "a", seed, target_modules=modules)
+            assert send(engine, push, folder).result == "Updated"
+            truth = greedy_tokens(models / "a", PROMPT, 12, folder)
+            assert engine.generate(adapter=NAME) == truth != greedy_tokens(models / "a", PROMPT, 12)
+
+
+def test_with_no_base_sglang_is_filled_in_from_the_adapter_or_refuses(
+    sglang_lora, models, tmp_path
+):
+    engine = Subject("sglang", sglang_lora)
+    engine.load(models / "a")
+    with engine.pushing() as push:
+        alone = save_adapter(tmp_path / "q", models / "a", 1, target_modules=["q_proj"])
+        with pytest.raises(SyncError, match="add k_proj to target_modules"):
+            send(engine, push, alone)
+        some = save_adapter(
+            tmp_path / "v", models / "a", 1, target_modules=["v_proj", "o_proj", "up_proj"]
+        )
+        assert send(engine, push, some).result == "Updated"
+    assert engine.generate(adapter=NAME) == greedy_tokens(models / "a", PROMPT, 12, some)
+
+
+@pytest.mark.extended
+def test_an_adapter_that_kills_sglang_is_not_reported_as_served(start_sglang, models, tmp_path):
+    wider = save_adapter(tmp_path / "lora", save_llama(tmp_path / "wider", 0, hidden_size=256), 1)
+    starting = start_sglang("sglang/1.0.1", models / "boot", *lab.SGLANG_LORA)
+    with starting as url, (engine := Subject("sglang", url)).pushing() as push:
+        outcome = send(engine, push, wider)
+    assert (outcome.result, "is it this model's?" in outcome.problem.message) == ("Failed", True)
 
 
 def test_an_adapter_before_its_first_step_is_the_base_model(engine, models, adapters, tmp_path):

@@ -89,6 +89,15 @@ def test_an_adapter_that_does_not_fit_is_named(
         require_fit(LLAMA, support, version_of(other).manifest, base)
 
 
+def test_an_adapted_head_is_refused(models, tmp_path):
+    def drop_the_head_itself(tensors):
+        del tensors["base_model.model.lm_head.base_layer.weight"]
+
+    saved = save_adapter(tmp_path / "saved", models / "a", 1, target_modules=["q_proj", "lm_head"])
+    with pytest.raises(SyncError, match="lm_head.lora_A.weight, which some engines ignore"):
+        version_of(edited(saved, tmp_path / "lora", drop_the_head_itself))
+
+
 class TestTheBase:
     @pytest.fixture
     def base_of(self, tmp_path):

@@ -14,11 +14,11 @@ def invalid(message: str) -> SyncError:
     return SyncError("CheckpointInvalid", message)
 
 
-def rows(tensor: StoredTensor, start: int, stop: int) -> StoredTensor:
+def rows(tensor: StoredTensor, start: int, stop: int, axis: int = 0) -> StoredTensor:
     shape = tensor.spec.shape
-    wanted = Box.whole(shape).cut(0, start, stop - start)
+    wanted = Box.whole(shape).cut(axis, start, stop - start)
     parts = (each.part(shared) for each in tensor.chunks if (shared := each.box.overlap(wanted)))
-    moved = (_moved(each, with_item((0,) * len(shape), 0, -start)) for each in parts)
+    moved = (_moved(each, with_item((0,) * len(shape), axis, -start)) for each in parts)
     return StoredTensor(replace(tensor.spec, shape=wanted.sizes), tuple(moved))
 
 

@@ -69,6 +69,8 @@ def _config_fault(config: Mapping[str, Any]) -> str | None:
 def _tensor_fault(tensors: Mapping[str, StoredTensor], config: Mapping[str, Any]) -> str | None:
     if others := sorted(name for name in tensors if not MATRIX.fullmatch(name)):
         return f"holds {some_of(others)}, but only linear layers' LoRA matrices are served"
+    if heads := sorted(name for name in tensors if name.split(".")[-3] == "lm_head"):
+        return f"holds {heads[0]}, which some engines ignore: merge it, and save the whole model"
     for name, tensor in tensors.items():
         side = name.split(".")[-2]
         twin = name.replace(side, "lora_B" if side == "lora_A" else "lora_A")

@@ -10,7 +10,7 @@ from pathlib import Path
 from weightsync.errors import SyncError
 from weightsync.manifest import version_name
 from weightsync.store import Checkpoint
-from weightsync.torchjobs.layouts import detect, hf
+from weightsync.torchjobs.layouts import detect, hf, peft
 
 _STEP = re.compile(r"(?:step|checkpoint|global_step|iter)[-_]?([0-9]+)")
 _MODEL_FILE = re.compile(r"^(adapter_)?config\.json$|\.(safetensors|bin|distcp|gguf)|_states\.pt$")
@@ -79,6 +79,8 @@ def _list_candidates(path: Path) -> list[Candidate]:
             return steps
         if not steps and not any(_MODEL_FILE.search(entry.name) for entry in own.path.iterdir()):
             message = f"{path} has no {hf.SINGLE}, and no step-N, checkpoint-N or global_step_N"
+            for adapter in sorted(path.glob(f"*/{peft.WEIGHTS}"))[:1]:
+                message += f"; for the adapter in {adapter.parent}, name that folder"
             raise SyncError("CheckpointMissing", message)
         # Trainers save the final model beside the steps. A resumed run leaves an outdated one.
         if steps and (detect.saved_at(own.path) or 0) < (detect.saved_at(steps[0].path) or 0):

@@ -86,7 +86,7 @@ def push(
             with console.progress_bar(f"Sending {version.name}") as progress:
                 report = group.update(version, in_flight, progress, adapter_name)
         except KeyboardInterrupt:
-            console.error("interrupted: engines may be paused and half loaded until the next push")
+            console.error("interrupted: engines may be paused and half loaded until this is redone")
             raise
     _print_report(report, can_pause=driver.can_pause)
 
@@ -101,7 +101,7 @@ def _print_report(report: UpdateReport, *, can_pause: bool) -> None:
         state = "is unchanged"
         if outcome.result == "Failed":
             state = "is left paused" if can_pause else "may serve wrong weights"
-            state += " until a push succeeds"
+            state += f" until a push {'' if version.adapter else 'of whole weights '}succeeds"
         cause = outcome.problem.message if outcome.problem else "another engine could not take part"
         console.error(f"{url} {state}: {cause}")
     if any(outcome.result != "Updated" for outcome in report.outcomes.values()):

@@ -54,6 +54,8 @@ class AdapterSupport:
     max_rank: int | None = None
     modules: Collection[str] | None = None  # the only ones that it adapts
     swaps_in_place: bool = False  # under running requests
+    fuses: bool = False  # it needs matrices for all the parts of a fused layer, or for none
+    fractional_alpha: bool = True
 
 
 @dataclass(frozen=True)
@@ -155,6 +157,10 @@ class Engine(ABC):
     def checksums(self, timeout: float) -> Mapping[str, str]:
         """The checksum of each parameter, by its key in the blueprint."""
         return {}
+
+    def try_adapter(self, name: str, timeout: float) -> None:
+        """For an engine that looks at an adapter's shapes only when a request first uses it."""
+        return
 
     @property
     def can_sample(self) -> bool:

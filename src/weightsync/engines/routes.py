@@ -50,6 +50,10 @@ class Routes:
         except podhttp.NoAnswerError as error:
             raise SyncError("EngineUnresponsive", f"{self.url}{path}: {error}") from error
         if (advice := self._advice.get(reply.status)) and not (may_lack and reply.status == 404):
+            if reply.status == 401 and self._headers:
+                advice = f"the key that was given is wrong: {advice}"
+            elif reply.status == 404:
+                advice += " (or is the engine another kind?)"
             raise SyncError(
                 "EngineMisconfigured", f"{self.url}{path} answers {reply.status}: {advice}"
             )

@@ -109,6 +109,7 @@ class Sglang(Engine):
                 [card["id"] for card in cards if card.get("parent")],
                 self._info.get("max_lora_rank"),
                 None if not modules or "all" in modules else modules,
+                fuses=True,
             )
 
     def join(self, group: GroupOrder, member: Member) -> None:
@@ -175,6 +176,13 @@ class Sglang(Engine):
         else:
             body |= {"serialized_tensors": tensors}
         self._routes.call("POST", route, timeout, body)
+
+    def try_adapter(self, name: str, timeout: float) -> None:
+        try:
+            self.generate([[1]], {"max_tokens": 1}, name, timeout)
+        except SyncError as error:
+            message = f"the first request for the adapter failed: is it this model's? {error}"
+            raise SyncError("EngineError", message) from error
 
     def finish(self, timeout: float) -> None:
         if self._release >= _FIRST_WITH_BEGIN:

@@ -65,7 +65,8 @@ class Swift(Engine):
         return Blueprint(tuple(parameters), None, sized=False, checksum_kind="none")
 
     def adapter_support(self) -> AdapterSupport | None:
-        return AdapterSupport() if self._engine_type.get("enable_lora") else None
+        enabled = self._engine_type.get("enable_lora")
+        return AdapterSupport(fractional_alpha=False) if enabled else None
 
     def join(self, group: GroupOrder, member: Member) -> None:
         self.leave()  # or it would ignore the next call
@@ -162,7 +163,8 @@ class Swift(Engine):
         with self._routes.expecting("/get_model_state_keys/"):
             keys = [*map(str, self._routes.call("GET", "/get_model_state_keys/", timeout)["keys"])]
         if not keys:
-            raise SyncError("EngineError", f"{self._routes.url} lists no weights: see its log")
+            message = f"{self._routes.url} lists no weights, so its engine has died: restart it"
+            raise SyncError("EngineNeedsRestart", message)
         return keys
 
     @cached_property
