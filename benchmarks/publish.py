@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import multiprocessing
 import os
 import statistics
 import sys
@@ -16,7 +17,7 @@ from hack import lab
 from tests.models import version_of
 from tests.trainers.desk import CONTAINER_VARIABLE, Desk
 
-BAR, WARM_UPS, REPEATS = 1.5, 4, 15
+BAR, WARM_UPS, REPEATS = 1.5, 4, 25
 
 
 def timed(work):
@@ -25,7 +26,19 @@ def timed(work):
     return time.perf_counter() - started, result
 
 
+def run_job(channel) -> None:
+    """In a process of its own, as in a pod."""
+    with contextlib.closing(Desk(interval=0.1)) as desk:
+        channel.send(desk.pods[0].container)
+        channel.recv()
+        channel.send(desk.version().digest)
+
+
 def main() -> None:
+    context = multiprocessing.get_context("spawn")
+    job, theirs = context.Pipe()
+    context.Process(target=run_job, args=(theirs,), daemon=True).start()
+    os.environ[CONTAINER_VARIABLE] = job.recv()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = AutoModelForCausalLM.from_pretrained(lab.SMOLLM2, dtype=torch.bfloat16).to(device)
     for parameter in model.parameters():
@@ -39,24 +52,22 @@ def main() -> None:
         if device == "cuda":
             torch.cuda.synchronize()
 
-    stalls, copies, readies = [], [], []
-    with contextlib.closing(Desk()) as desk:
-        os.environ[CONTAINER_VARIABLE] = desk.pods[0].container
-        for _ in range(WARM_UPS + REPEATS):
-            copies.append(timed(plain_copy)[0])
-            time.sleep(0.2)
-            stall, update = timed(lambda: weightsync.publish(model))
-            stalls.append(stall)
-            readies.append(stall + timed(update.wait)[0])
-            time.sleep(0.2)
-        if desk.version().digest != version_of(lab.SMOLLM2).digest:
-            sys.exit("error: what was published is not the model")
-    stall, copy, ready = (statistics.median(each[WARM_UPS:]) for each in (stalls, copies, readies))
+    stalls, copies = [], []
+    for _ in range(WARM_UPS + REPEATS):
+        time.sleep(0.3)
+        copies.append(timed(plain_copy)[0])
+        time.sleep(0.3)
+        stall, update = timed(lambda: weightsync.publish(model))
+        stalls.append(stall)
+        update.wait()
+    job.send(None)
+    if job.recv() != version_of(lab.SMOLLM2).digest:
+        sys.exit("error: what was published is not the model")
+    stall, copy = (statistics.median(each[WARM_UPS:]) for each in (stalls, copies))
     details = {
         "stall_seconds": stall,
         "copy_seconds": copy,
         "first_stall_seconds": stalls[0],
-        "until_hashed_seconds": ready,
     }
     figures = {
         "publish_stall_vs_copy": round(stall / copy, 3),

@@ -40,7 +40,8 @@ install_uv() {
 
 install_dev() {
   "$UV" venv -q --allow-existing -p $PYTHON "$REPO/.venv"
-  (cd "$REPO" && "$UV" pip install -q -p .venv --compile-bytecode -e . --group dev)
+  (cd "$REPO" && "$UV" pip install -q -p .venv --compile-bytecode --reinstall-package weightsync \
+    -e . --group dev)
 }
 
 install_nccl() {
@@ -142,7 +143,8 @@ vllm_inputs=("$HACK"/constraints.txt "$HACK"/engines/vllm-gpu-only.txt
   "$HACK"/engines/vllm_cpu/pyproject.toml "$HACK"/engines/vllm_cpu/vllm_cpu/*.py)
 for part in "$@"; do
   case $part in
-    dev) once dev "$REPO/.venv" "$REPO/pyproject.toml" "$HACK/constraints.txt" ;;
+    dev) once dev "$REPO/.venv" "$REPO"/{pyproject.toml,setup.py} "$HACK/constraints.txt" \
+      "$REPO"/src/weightsync/native/*.[ch] ;;
     nccl) once nccl "$RUNTIME/nccl" "$HACK/nccl/nccl.c" ;;
     vllm) once vllm "$RUNTIME/vllm" "${vllm_inputs[@]}" ;;
     swift) once swift "$RUNTIME/swift" "${vllm_inputs[@]}" "$HACK/engines/swift_cpu.py" ;;

@@ -4,13 +4,12 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 Index = tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class Box:
+class Box(NamedTuple):
     starts: Index
     sizes: Index
 
@@ -19,7 +18,7 @@ class Box:
         return cls((0,) * len(shape), tuple(shape))
 
     @property
-    def count(self) -> int:
+    def elements(self) -> int:
         return math.prod(self.sizes)
 
     @property
@@ -73,9 +72,9 @@ def tile(boxes: Sequence[Box], shape: Index) -> bool:
 
     That is so just if the boxes' signed corners cancel out the whole's, which takes linear time.
     """
-    whole, filled = Box.whole(shape), [box for box in boxes if box.count]
-    if not (whole.count and filled):
-        return not (whole.count or filled)
+    whole, filled = Box.whole(shape), [box for box in boxes if box.elements]
+    if not (whole.elements and filled):
+        return not (whole.elements or filled)
     split = [
         axis
         for axis, size in enumerate(shape)

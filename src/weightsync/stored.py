@@ -68,7 +68,7 @@ class StoredTensor:
         elements = np.frombuffer(buffer, f"u{ITEM_SIZES[self.spec.dtype]}")
         first = start // elements.itemsize
         for box in boxes_of_range(self.spec.shape, first, first + elements.size):
-            target, elements = elements[: box.count].reshape(box.sizes), elements[box.count :]
+            target, elements = elements[: box.elements].reshape(box.sizes), elements[box.elements :]
             for chunk in self.chunks:
                 if shared := chunk.box.overlap(box):
                     _read(chunk.part(shared), target[shared.within(box)])

@@ -35,11 +35,11 @@ class Pod:
 class Desk:
     """A version counts as served once `serve` has been called with it."""
 
-    def __init__(self, pods=1, serve=lambda version: None):
+    def __init__(self, pods=1, serve=lambda version: None, interval=0.01):
         self.pods = [Pod() for _ in range(pods)]
         self.fleet, self.gathering = {}, Gathering()  # `fleet` overrides what trainers are told
         self.served, self._serve, self._closed = None, serve, threading.Event()
-        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread = threading.Thread(target=self._run, args=(interval,), daemon=True)
         self._thread.start()
 
     def version(self):
@@ -52,8 +52,8 @@ class Desk:
         for pod in self.pods:
             pod.close()
 
-    def _run(self):
-        while not self._closed.wait(0.01):
+    def _run(self, interval):
+        while not self._closed.wait(interval):
             with contextlib.suppress(SyncError):
                 self._pass([*self.pods])
 

@@ -53,7 +53,7 @@ def counted(shape, start=0):
 
 @st.composite
 def tilings(draw, box):
-    if not box.sizes or draw(st.integers(0, 2)) == 0 or not box.count:
+    if not box.sizes or draw(st.integers(0, 2)) == 0 or not box.elements:
         return [box]
     axis = draw(st.integers(0, len(box.sizes) - 1))
     start, size = box.starts[axis], box.sizes[axis]

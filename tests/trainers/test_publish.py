@@ -124,6 +124,25 @@ def test_nan_and_inf_are_refused_unless_allowed(desk, dtype, value):
     assert same_bytes(published(desk, bad, allow_non_finite=True), bad)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_exactly_the_finite_bit_patterns_pass(desk, dtype):
+    patterns = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
+    finite = {"w": patterns[patterns.isfinite()]}
+    assert same_bytes(published(desk, finite), finite)
+    others = patterns[~patterns.isfinite()]
+    with pytest.raises(SyncError, match=f"and {len(others) - 3} more"):
+        weightsync.publish({f"w{n}": each for n, each in enumerate(others)})
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_an_inf_is_found_wherever_it_lies(desk, dtype):
+    tensors = {f"w{at}": torch.ones(37, dtype=dtype) for at in range(37)}
+    for at, tensor in enumerate(tensors.values()):
+        tensor[at] = -torch.inf
+    with pytest.raises(SyncError, match="and 34 more"):
+        weightsync.publish(tensors)
+
+
 def test_large_values_are_finite_unless_the_cast_overflows(desk):
     large = {"w": torch.full((4, 4), 60000.0)}
     assert published(desk, large, dtype=torch.float16)["w"].eq(60000).all()

@@ -26,7 +26,7 @@ def unstacked(tensor: StoredTensor) -> list[StoredTensor]:
     """Its slices along the first axis."""
     spec = replace(tensor.spec, shape=tensor.spec.shape[1:])
     slices: list[list[Chunk]] = [[] for _ in range(tensor.spec.shape[0] if spec.nbytes else 0)]
-    for chunk in (each for each in tensor.chunks if each.box.count):
+    for chunk in (each for each in tensor.chunks if each.box.elements):
         box = Box(chunk.box.starts[1:], chunk.box.sizes[1:])
         for step in range(chunk.box.sizes[0]):
             offset = chunk.offset + step * chunk.strides[0]
@@ -52,7 +52,7 @@ def joined(tensors: Sequence[StoredTensor], axis: int) -> StoredTensor:
                 f" and another is {described(each)}"
             )
         shift = with_item((0,) * len(spec.shape), axis, position)
-        chunks += [_moved(chunk, shift) for chunk in each.chunks if chunk.box.count]
+        chunks += [_moved(chunk, shift) for chunk in each.chunks if chunk.box.elements]
         position += each.spec.shape[axis]
     return StoredTensor(replace(spec, shape=with_item(spec.shape, axis, position)), tuple(chunks))
 
@@ -96,11 +96,11 @@ class Merger:
             if not len(starts) == len(spec.shape) == len(shape):
                 raise invalid(f"{shard.owner} has {spec.name} in other dimensions than the rest")
             by_box[Box(starts, spec.shape)].append(shard)
-        tensors = {box: self.one_of(shards) for box, shards in by_box.items() if box.count}
+        tensors = {box: self.one_of(shards) for box, shards in by_box.items() if box.elements}
         if len({each.spec.dtype for each in tensors.values()}) > 1:
             raise invalid(f"the shards of {spec.name} differ in dtype")
         if not tile([*tensors], shape):
-            held, needed = sum(box.count for box in tensors), Box.whole(shape).count
+            held, needed = sum(box.elements for box in tensors), Box.whole(shape).elements
             fault = f"hold {held} of its {needed} elements" if held < needed else "overlap"
             raise invalid(f"the shards of {spec.name} {fault}")
         chunks = (

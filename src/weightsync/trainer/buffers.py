@@ -28,7 +28,7 @@ class Buffer:
         memory = mmap.mmap(self._file.fileno(), capacity)
         with suppress(OSError):  # a crash must not dump all of that
             memory.madvise(mmap.MADV_DONTDUMP)
-        self._bytes = torch.frombuffer(memory, dtype=torch.uint8)
+        self.memory = torch.frombuffer(memory, dtype=torch.uint8)
         self.used = self._checked = self._pinned = 0
         self.owner: object = None  # the part that it holds
 
@@ -46,34 +46,39 @@ class Buffer:
         fcntl.flock(self._file, fcntl.LOCK_UN)
         return True
 
-    def take(self, shape: torch.Size, dtype: torch.dtype) -> tuple[int, torch.Tensor]:
-        """The next free place: its offset, and a tensor that lies there."""
+    def take(self, nbytes: int) -> int:
+        """The offset of the next free place."""
         offset = self.used + -self.used % _ALIGNMENT
-        self.used = offset + shape.numel() * dtype.itemsize
+        self.used = offset + nbytes
         if self.used > self._checked:
-            if (needed := self.used + _GROWTH_BYTES - self._checked) > (free := free_memory()):
+            if (needed := self.used + _GROWTH_BYTES - self._checked) > (free := self._free(offset)):
                 raise SyncError(
                     "InsufficientMemory",
-                    f"publish() has copied {offset >> 20} MiB and needs {needed >> 20} MiB more,"
+                    f"publish() has room for {offset >> 20} MiB and needs {needed >> 20} MiB more,"
                     f" but {max(free, 0) >> 20} MiB are free: leave room for three copies of each"
                     " rank's weights",
                 )
             self._checked += needed
         if self.used > self._pinned:  # CUDA refuses a copy that is partly pinned
             self.unpin()
-        return offset, self._bytes[offset : self.used].view(dtype).view(shape)
+        return offset
+
+    def _free(self, offset: int) -> int:
+        """Places that are taken but not yet written will need memory too."""
+        unwritten = offset - os.fstat(self._file.fileno()).st_blocks * 512
+        return free_memory() - max(0, unwritten)
 
     def unpin(self) -> None:
         if self._pinned:
             torch.cuda.synchronize()
-            _cudart().cudaHostUnregister(self._bytes.data_ptr())
+            _cudart().cudaHostUnregister(self.memory.data_ptr())
             self._pinned = 0
 
     def pin(self) -> None:
         """Makes later copies from a GPU direct. If CUDA refuses, they are only slower."""
         if self.used and not self._pinned:
             portable = 1
-            if int(_cudart().cudaHostRegister(self._bytes.data_ptr(), self.used, portable)) == 0:
+            if int(_cudart().cudaHostRegister(self.memory.data_ptr(), self.used, portable)) == 0:
                 self._pinned = self.used
             else:
                 with suppress(RuntimeError):  # takes the error, which the trainer would meet next

@@ -2,7 +2,6 @@
 
 import re
 from collections import defaultdict
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,9 +9,9 @@ import torch
 from weightsync.errors import SyncError, some_of
 from weightsync.manifest import ITEM_SIZES
 from weightsync.trainer.buffers import Buffer
+from weightsync.trainer.host_copies import HostCopies
 from weightsync.trainer.weights import Item
 
-_BLOCK_BYTES = 4 << 20  # checked while it is still in the CPU's cache
 _CASTABLE = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 _NEVER_CAST = re.compile(r"(e_score_correction_bias|expert_bias|_scale|_scale_inv|\.scales)$")
 _ROUTER = re.compile(r"\.(gate|router)\.weight$")
@@ -22,6 +21,7 @@ class Copier:
     def __init__(self, buffer: Buffer, dtype: torch.dtype | None, *, check: bool) -> None:
         self.rows: list[list[Any]] = []  # the table's tensors
         self._buffer, self._dtype, self._check = buffer, dtype, check
+        self._host = HostCopies(buffer.memory)
         self._main_dtype: torch.dtype | None = None
         self._undecided: list[Item] = []
         self._rows_of: dict[object, list[Any]] = {}
@@ -36,8 +36,8 @@ class Copier:
         if data.is_cuda and data.device not in self._devices:
             torch.cuda.synchronize(data.device)  # the optimizer may still run on another stream
             self._devices.add(data.device)
-        fixed = item.is_buffer or data.dtype not in _CASTABLE or _NEVER_CAST.search(item.name)
-        if fixed or self._dtype is None:
+        fixed = item.is_buffer or data.dtype not in _CASTABLE
+        if self._dtype is None or fixed or _NEVER_CAST.search(item.name):
             self._copy(item, data.dtype)
         elif len(item.local.shape) > 1 and not _ROUTER.search(item.name):
             self._main_dtype = self._main_dtype or data.dtype
@@ -45,11 +45,12 @@ class Copier:
         elif self._main_dtype:
             self._copy_small(item)
         else:
-            self._undecided.append(replace(item, local=replace(item.local, data=data.clone())))
+            self._undecided.append(item._replace(local=item.local._replace(data=data.clone())))
 
     def finish(self) -> None:
         for item in self._undecided:
             self._copy_small(item)
+        self._host.run()
         for device in self._devices:
             torch.cuda.synchronize(device)
         suspects = []
@@ -57,10 +58,11 @@ class Copier:
             finite = torch.stack([total.float() for total, _, _ in entries]).isfinite().tolist()
             suspects += [each[1:] for each, fine in zip(entries, finite, strict=True) if not fine]
         # A sum also overflows if its elements are merely large.
-        if bad := [*{name: 0 for name, copy in suspects if not _summable(copy).isfinite().all()}]:
+        bad = {name for name, copy in suspects if not _summable(copy).isfinite().all()}
+        if self._check and (bad := bad | self._host.non_finite):
             raise SyncError(
                 "PublishInvalid",
-                f"there is NaN or Inf in {some_of(bad)}, so nothing was published"
+                f"there is NaN or Inf in {some_of(sorted(bad))}, so nothing was published"
                 " (allow_non_finite=True would publish it)",
             )
         if self._devices:
@@ -79,28 +81,25 @@ class Copier:
                 "InvalidArgument", f"{item.name} has the unsupported dtype {dtype_name}"
             )
         source = item.local.data
-        offset, target = self._buffer.take(source.shape, dtype)
+        offset = end = self._buffer.take(source.numel() * dtype.itemsize)
         pieces = []
-        for box in (each for each in item.local.boxes if each.count):
-            pieces.append([box.starts, box.sizes, offset])
-            offset += box.count * dtype.itemsize
+        for box in item.local.boxes:
+            if count := box.elements:
+                pieces.append([box.starts, box.sizes, end])
+                end += count * dtype.itemsize
         self.rows.append([item.name, dtype_name, item.local.shape, pieces])
         self._rows_of[item.identity] = self.rows[-1]
-        check = self._check and dtype.is_floating_point
-        if not source.is_cpu:
-            source = source.to(dtype)
-            target.copy_(source, non_blocking=source.is_cuda)
-            if check:
-                self._sums[source.device].append((_summable(source).sum(), item.name, target))
+        if source.dtype == dtype and self._host.can_take(source):
+            self._host.add(item.name, source, offset)
+            if item.identity is None:  # it may change, or be large and otherwise soon gone
+                self._host.run()
             return
-        blocks = [(target, source)]
-        if check and target.nbytes > 2 * _BLOCK_BYTES:
-            count = target.nbytes // _BLOCK_BYTES
-            blocks = [*zip(target.chunk(count), source.chunk(count), strict=True)]
-        for into, block in blocks:
-            into.copy_(block)
-            if check:
-                self._sums[into.device].append((_summable(into).sum(), item.name, into))
+        target = self._buffer.memory[offset : self._buffer.used].view(dtype).view(source.shape)
+        source = source if source.is_cpu else source.to(dtype)
+        target.copy_(source, non_blocking=source.is_cuda)
+        if self._check and dtype.is_floating_point:
+            total = _summable(target if source.is_cpu else source).sum()
+            self._sums[total.device].append((total, item.name, target))
 
 
 def _summable(tensor: torch.Tensor) -> torch.Tensor:

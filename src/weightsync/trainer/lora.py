@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -76,7 +75,7 @@ class Merging:
             wide = torch.promote_types(up.dtype, torch.float32) if up.is_cpu else up.dtype
             delta = (up.to(wide) @ down.to(wide) * layer.scaling[adapter]).to(up.dtype)
             data += local.cut_from(delta.T if layer.fan_in_fan_out else delta).to(data.device)
-        return replace(local, data=data)
+        return local._replace(data=data)
 
 
 def _pending(layer: Any) -> list[str]:

@@ -1,8 +1,7 @@
 """Which elements of a tensor this rank holds: all, a DTensor's shard, or ZeRO-3's partition."""
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,8 +9,7 @@ from weightsync.boxes import Box, Index, boxes_of_range
 from weightsync.errors import SyncError
 
 
-@dataclass(frozen=True)
-class Local:
+class Local(NamedTuple):
     data: torch.Tensor  # the boxes' elements, in order
     shape: Index  # of the whole tensor
     boxes: list[Box]
@@ -35,7 +33,8 @@ def local_of(name: str, tensor: Any) -> Local:
         raise SyncError(
             "InvalidArgument", f"{name} is {kind}: publish a plain, dense tensor for it"
         )
-    return Local(tensor, tuple(tensor.shape), [Box.whole(tensor.shape)])
+    shape = tuple(tensor.shape)
+    return Local(tensor, shape, [Box.whole(shape)])
 
 
 def gathered(tensor: Any) -> torch.Tensor:
@@ -77,7 +76,7 @@ def _of_dtensor(tensor: Any) -> Local:
         skipped = min(size, step * coordinate[mesh_axis])
         box = box.cut(axis, box.starts[axis] + skipped, min(step, size - skipped))
     data = tensor.to_local()
-    if data.numel() != box.count:
+    if data.numel() != box.elements:
         raise SyncError("InvalidArgument", "a DTensor's shard is not where its placements say")
     is_copy = any(at for n, at in enumerate(coordinate) if tensor.placements[n].is_replicate())
     return Local(data, shape, [box], group, is_copy)

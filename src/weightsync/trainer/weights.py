@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,8 +15,7 @@ from weightsync.trainer import lora
 from weightsync.trainer.shards import Local, local_of
 
 
-@dataclass(frozen=True)
-class Item:
+class Item(NamedTuple):
     name: str
     local: Local
     is_buffer: bool
@@ -95,10 +94,15 @@ def _of_modules(chunks: list[torch.nn.Module], adapter: str | None) -> Weights:
         for number, each in enumerate(states)
         for name, tensor in each.items()
     }
-    whole = torch.nn.ModuleList(chunks)
-    weights = Weights(iter(state.items()), {}, buffers={id(each) for each in whole.buffers()})
-    for module in whole.modules():
-        own = vars(module)  # wrappers pass unknown attributes on, which is slow
+    weights = Weights(iter(state.items()), {})
+    pending, seen = [*chunks], {id(None)}
+    for module in pending:  # modules() and wrappers' attributes are slow, and the trainer waits
+        own = vars(module)
+        for child in own["_modules"].values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                pending.append(child)
+        weights.buffers.update(map(id, own["_buffers"].values()))
         if not weights.config and hasattr(own.get("config"), "model_type"):
             weights.config = _as_dict(own["config"])
         elif "share_embeddings_and_output_weights" in own and "config" in own:
@@ -108,7 +112,7 @@ def _of_modules(chunks: list[torch.nn.Module], adapter: str | None) -> Weights:
     has_adapters = any(".lora_" in name for name in state) or any(
         hasattr(chunk, "peft_config") for chunk in chunks
     )
-    if model := lora.find(whole) if has_adapters else None:
+    if model := lora.find(whole := torch.nn.ModuleList(chunks)) if has_adapters else None:
         if adapter:
             state, settings = lora.adapter_of(model, state, adapter)
             weights.named, weights.config = iter(state.items()), _as_dict(settings)
