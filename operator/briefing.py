@@ -57,7 +57,9 @@ def briefing_for(snapshot: Snapshot, plan: Plan, status: Status) -> Briefing | N
     verdict = status.condition("Ready")
     fleet = Fleet(
         ready=[_member(each, each.key in loading) for each in ready if each.probe.facts],
-        summary=verdict.message if verdict else "",
+        summary=gathering.problem.message
+        if gathering.problem and gathering.incomplete
+        else (verdict.message if verdict else ""),
         timeout=units.seconds(spec.timeout),
         busy=bool(loading),
         served=_oldest([reached_by(each) for each in counted]),

@@ -1,6 +1,7 @@
 """Makes one checkpoint of the parts that a trainer's ranks have published."""
 
 import json
+import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -85,7 +86,7 @@ def _merged(parts: Sequence[_Opened], *, adapter: bool) -> Checkpoint:
     else:
         config.pop("peft_type", None)  # which marks a manifest as an adapter's
         tensors = naming.as_saved("it", tensors, config)
-    return Checkpoint(Path("/"), "published", tensors, config, copies=merger.copies)
+    return Checkpoint(Path(os.devnull), "published", tensors, config, copies=merger.copies)
 
 
 def _tiled(parts: Sequence[_Opened], merger: Merger) -> dict[str, StoredTensor]:

@@ -45,6 +45,8 @@ def test_answers_come_in_order_from_all_replicas_that_work(announce, vllm, sglan
         assert answer.tokens == greedy_tokens(models / answer.version, prompt, 4)
     with pytest.raises(weightsync.SyncError, match="refuses the request"):
         fleet.generate(PROMPTS, temperature=-1)
+    with pytest.raises(weightsync.SyncError, match="give max_tokens"):
+        weightsync.rollouts().generate([[1]], max_new_tokens=2)
     with pytest.raises(TimeoutError, match="7 prompts have no answer after 1 s: dead"):
         announce(dead).generate(PROMPTS, timeout=1)
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from huggingface_hub import save_torch_state_dict
 from peft import PeftModel
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save_file, save_model
 from transformers import AutoModelForCausalLM
 
 from tests.engines.subject import Subject
@@ -100,6 +100,50 @@ def test_pickled_weights(families, tmp_path, family, shard_size):
 def test_the_model_is_found_in_a_distributed_checkpoint(families, tmp_path, nest):
     dcp.save(nest(tensors_in(families / "llama")), checkpoint_id=tmp_path / "in")
     assert_reads_as(families / "llama", tmp_path / "in", "dcp", tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("keys", [("actor", "ref.model"), ("model", "policy")])
+def test_a_save_with_two_models_is_refused(families, tmp_path, keys):
+    state = {key: tensors_in(families / "llama") for key in keys}
+    dcp.save(state, checkpoint_id=tmp_path / "dcp")
+    torch.save(state, tmp_path / "both.pt")
+    for name in ("dcp", "both.pt"):
+        with pytest.raises(SyncError, match="several models"):
+            newest_version(tmp_path / name)
+
+
+def test_a_pickle_with_the_model_beside_its_optimizer(families, tmp_path):
+    state = {
+        "model_state_dict": tensors_in(families / "llama"),
+        "optimizer": {"state": {}},
+        "step": 3,
+    }
+    torch.save(state, tmp_path / "last.pt")
+    assert_reads_as(families / "llama", tmp_path / "last.pt", "hf-bin", tmp_path)
+
+
+def test_a_tied_model_that_is_saved_under_its_heads_name(families, tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(families / "qwen2")
+    model.config.save_pretrained(tmp_path / "in")
+    save_model(model, tmp_path / "in/model.safetensors")
+    assert_reads_as(families / "qwen2", tmp_path / "in", "hf", tmp_path)
+
+
+def test_verls_step_and_actor_folders_can_be_named(trained, families):
+    actor = next((trained.saved / "llama.verl-fsdp2").rglob("*_rank_0.pt")).parent
+    digests = {newest_version(each).digest for each in (actor, actor.parent)}
+    assert digests == {version_of(families / "llama").digest}
+
+
+def test_one_ranks_file_under_two_names_is_refused(copy_of):
+    folder = copy_of("llama.autotp")
+    for rank in (1, 2, 3):
+        shutil.copy(
+            folder / "rank_00_model.safetensors", folder / f"rank_0{rank}_model.safetensors"
+        )
+    with pytest.raises(SyncError, match="the same rank's shard"):
+        newest_version(folder)
 
 
 @pytest.mark.parametrize(

@@ -69,6 +69,8 @@ def test_a_pickle_that_would_run_code_is_refused_by_name(tmp_path, models, file,
         path.write_bytes(pickle.dumps(hostile))
     else:
         torch.save(hostile, path)
+    if file == "common.pt":
+        (tmp_path / ".metadata").touch()
     with pytest.raises(SyncError, match=f"{function.__name__}', which is not on the allow-list"):
         open_checkpoint(tmp_path, [models / "a/config.json"])
     assert not os.path.exists(proof)

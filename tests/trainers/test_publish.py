@@ -19,7 +19,7 @@ from tests.trainers.desk import CONTAINER_VARIABLE, Pod
 from weightsync import SyncError
 from weightsync.torchjobs import assembly
 from weightsync.torchjobs.tensors import to_torch
-from weightsync.trainer import buffers
+from weightsync.trainer import buffers, places
 
 ONE = {"w": torch.ones(3)}
 
@@ -267,6 +267,47 @@ def test_a_peft_model_is_merged_as_peft_merges_it_and_left_unchanged(desk, famil
     tensors = published(desk, model)
     assert same_bytes(model.state_dict(), before)
     assert same_bytes(tensors, model.merge_and_unload().state_dict())
+
+
+def assert_answers_alike(model, tensors):
+    plain = AutoModelForCausalLM.from_config(model.config, dtype=torch.float32)
+    plain.load_state_dict(tensors)
+    tokens = torch.arange(20)[None]
+    logits = (each(tokens, use_cache=False).logits for each in (plain, model))
+    torch.testing.assert_close(*logits, atol=2e-3, rtol=0)
+
+
+def adapted(families, **settings):
+    config = LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights=False, **settings)
+    return get_peft_model(load(families / "llama", dtype=torch.float32), config)
+
+
+def test_layers_that_share_a_weight_each_get_their_own_update(desk, families):
+    model = adapted(families, layer_replication=[(0, 2), (1, 3)])
+    assert_answers_alike(model, published(desk, model))
+
+
+def test_a_compiled_peft_model(desk, families):
+    model = adapted(families)
+    assert_answers_alike(model, published(desk, torch.compile(model)))
+
+
+def test_what_is_merged_already_counts_as_it_does_for_peft(desk, families):
+    model = adapted(families)
+    model.add_adapter("second", model.peft_config["default"])
+    model.base_model.set_adapter(["default", "second"])
+    model.merge_adapter(["default"])
+    assert_answers_alike(model, published(desk, model))
+    with model.disable_adapter(), pytest.raises(SyncError, match="unmerge_adapter"):
+        weightsync.publish(model)
+
+
+def test_a_rank_with_an_empty_state_dict_spoils_nothing(desk, monkeypatch):
+    monkeypatch.setattr(places, "in_world", lambda: (1, 1))
+    assert weightsync.publish({}, "named").version == "named"
+    monkeypatch.setattr(places, "in_world", lambda: (0, 1))
+    assert same_bytes(published(desk, ONE), ONE)
+    assert desk.version().name == "publish-1"
 
 
 def test_dora_is_refused_until_peft_has_merged_it(desk, families):

@@ -34,6 +34,7 @@ def read(folder: Path, config: Mapping[str, Any], merger: Merger) -> dict[str, S
     paths = [numbered[rank] for rank in range(len(numbered))]
     files = [{unwrapped(k): v for k, v in read_tensors(path).items()} for path in paths]
     size = _tensor_parallel_size(folder, files, sizes)
+    _require_distinct(paths[:size], files[:size])
     ranks = [
         Rank(path.name, {"tensor": [number % size, size]}, tensors)
         for number, (path, tensors) in enumerate(zip(paths, files, strict=True))
@@ -62,6 +63,17 @@ def _tensor_parallel_size(folder: Path, files: list[dict[str, StoredTensor]], si
                 return size
             break
     raise _lacks(folder, len(files))
+
+
+def _require_distinct(paths: list[Path], files: list[dict[str, StoredTensor]]) -> None:
+    """A file does not say whose it is, so one rank's under another's name would pass for that."""
+    name = min((each for each in files[0] if each.endswith(".o_proj.weight")), key=natural_order)
+    seen: dict[bytes, Path] = {}
+    for path, tensors in zip(paths, files, strict=True):
+        shard = tensors.get(name)
+        start = b"".join(shard.blocks(0, min(shard.spec.nbytes, 1 << 16))) if shard else b""
+        if len(set(start)) > 16 and seen.setdefault(start, path) != path:  # zeros may well repeat
+            raise invalid(f"{seen[start]} and {path.name} hold the same rank's shard of {name}")
 
 
 def _lacks(folder: Path, rank: int) -> SyncError:

@@ -8,17 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from weightsync.boxes import Index
-from weightsync.errors import SyncError, some_of
+from weightsync.errors import SyncError
 from weightsync.files import PinnedFile
 from weightsync.manifest import EMBEDDING, TensorSpec
 from weightsync.store import Shard
 from weightsync.stored import StoredTensor
-from weightsync.torchjobs.layouts import pickles, torch_file
+from weightsync.torchjobs.layouts import naming, pickles, torch_file
 from weightsync.torchjobs.layouts.merging import Merger, described, invalid
 
 METADATA, FILES = ".metadata", "*.distcp"
 _TRAINING_STATE = re.compile(r"(chained_\d+\.)?(optimizer|optim|rng_state|rerun_state\w*)[./]")
-_MODEL_KEYS = ("model", "module", "model_state", "model_state_dict", "state_dict")
 
 
 def read(folder: Path, config: Mapping[str, Any], merger: Merger) -> dict[str, StoredTensor]:
@@ -95,13 +94,9 @@ def _model_of(folder: Path, keys: list[str], paths: Mapping[str, Any]) -> dict[s
         for outer, names in dicts.items()
         if any(name.endswith("weight") for name in names.values())
     ]
-    named = [outer for outer in models if outer.rpartition(".")[2] in _MODEL_KEYS]
-    if len(chosen := named if len(named) == 1 else models) != 1:
-        found = f"several models: {some_of([*map(repr, models)])}" if models else "no model"
-        raise invalid(f"{folder} holds {found}")
-    names = dicts[chosen[0]]
+    names = dicts[naming.the_model_among(folder, models)]
     # A trainer may have flattened its state dict itself.
-    for prefix in (f"{key}." for key in _MODEL_KEYS):
+    for prefix in (f"{key}." for key in naming.MODEL_KEYS):
         if prefix + EMBEDDING in names.values():
             return {k: v.removeprefix(prefix) for k, v in names.items() if v.startswith(prefix)}
     return names

@@ -75,9 +75,9 @@ def _list_candidates(path: Path) -> list[Candidate]:
             path = _hub_snapshot(path)
         steps = _steps(path)
         own = Candidate(version_name(path.resolve().name), _weights_within(path))
-        if detect.saved_at(own.path) is None and steps:
+        if (is_empty := detect.saved_at(own.path) is None) and steps:
             return steps
-        if not steps and not any(_MODEL_FILE.search(entry.name) for entry in own.path.iterdir()):
+        if is_empty and not any(_MODEL_FILE.search(entry.name) for entry in own.path.iterdir()):
             message = f"{path} has no {hf.SINGLE}, and no step-N, checkpoint-N or global_step_N"
             for adapter in sorted(path.glob(f"*/{peft.WEIGHTS}"))[:1]:
                 message += f"; for the adapter in {adapter.parent}, name that folder"

@@ -12,7 +12,7 @@ from weightsync.errors import SyncError
 from weightsync.files import PinnedFile
 from weightsync.manifest import ITEM_SIZES, TensorSpec
 from weightsync.stored import StoredTensor
-from weightsync.torchjobs.layouts import pickles
+from weightsync.torchjobs.layouts import naming, pickles
 
 _STORAGES = {
     "Double": "float64",
@@ -161,4 +161,15 @@ def tensors_of(state: Any, where: object) -> dict[str, StoredTensor]:
 
 
 def read_tensors(path: Path) -> dict[str, StoredTensor]:
-    return tensors_of(load(PinnedFile(path)), path)
+    state = load(PinnedFile(path))
+    nested = state.items() if isinstance(state, dict) and not _is_model(state) else ()
+    if models := {str(key): each for key, each in nested if _is_model(each)}:
+        state = models[naming.the_model_among(path, [*models])]
+    return tensors_of(state, path)
+
+
+def _is_model(state: object) -> bool:
+    return isinstance(state, dict) and any(
+        str(key).endswith("weight") and isinstance(each, StoredTensor)
+        for key, each in state.items()
+    )

@@ -60,9 +60,10 @@ class Copier:
         # A sum also overflows if its elements are merely large.
         bad = {name for name, copy in suspects if not _summable(copy).isfinite().all()}
         if self._check and (bad := bad | self._host.non_finite):
+            cast = f" as {self._dtype}" if self._dtype else ""
             raise SyncError(
                 "PublishInvalid",
-                f"there is NaN or Inf in {some_of(sorted(bad))}, so nothing was published"
+                f"there is NaN or Inf in {some_of(sorted(bad))}{cast}, so nothing was published"
                 " (allow_non_finite=True would publish it)",
             )
         if self._devices:

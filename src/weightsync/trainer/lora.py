@@ -7,14 +7,16 @@ from typing import Any
 import torch
 
 from weightsync.errors import SyncError
+from weightsync.manifest import unwrapped
 from weightsync.trainer.shards import Local, gathered
 
 _OF_ADAPTERS = re.compile(r"\.(lora_\w+|modules_to_save|token_adapter)\.")
 
 
-def find(module: torch.nn.Module) -> Any:
+def find(chunks: list[torch.nn.Module]) -> Any:
     """The PEFT model, beneath any wrappers."""
-    return next((each for each in module.modules() if getattr(each, "peft_config", None)), None)
+    modules = (each for chunk in chunks for each in chunk.modules())
+    return next((each for each in modules if getattr(each, "peft_config", None)), None)
 
 
 def adapter_of(model: Any, state: Mapping[str, Any], served_as: str) -> tuple[dict[str, Any], Any]:
@@ -31,43 +33,50 @@ def adapter_of(model: Any, state: Mapping[str, Any], served_as: str) -> tuple[di
 class Merging:
     """Adds each layer's update to a copy of its weight, as PEFT's merge would in place."""
 
-    def __init__(self, module: torch.nn.Module, model: Any) -> None:
+    def __init__(self, chunks: list[torch.nn.Module], model: Any) -> None:
         for name, config in model.peft_config.items():
-            unplain = ("target_parameters", "trainable_token_indices", "lora_bias")
+            unplain = ("target_parameters", "trainable_token_indices", "alora_invocation_tokens")
             if config.peft_type != "LORA" or any(getattr(config, key, None) for key in unplain):
-                raise _unmergeable(f"the adapter {name}")
-        self._layers: dict[int, Any] = {}  # by the id of the base weight
-        self._replacements: dict[int, Any] = {}
-        for name, layer in module.named_modules():
+                raise SyncError(
+                    "InvalidArgument",
+                    f"publish() cannot merge the adapter {name}: if PEFT can, publish"
+                    " copy.deepcopy(model).merge_and_unload()",
+                )
+        # Both go by name, since layers that share one tensor each have their own update.
+        self._layers: dict[str, Any] = {}
+        self._replacements: dict[str, Any] = {}
+        for name, layer in (each for chunk in chunks for each in chunk.named_modules()):
             if hasattr(layer, "lora_A") and hasattr(layer, "base_layer") and _pending(layer):
                 variants = getattr(layer, "lora_variant", None) or any(layer.use_dora.values())
-                if variants or len(layer.lora_embedding_A) or not hasattr(layer, "fan_in_fan_out"):
+                variants = variants or any(layer.lora_bias.values()) or len(layer.lora_embedding_A)
+                if variants or not hasattr(layer, "fan_in_fan_out"):
                     raise _unmergeable(name)
-                self._layers[id(layer.get_base_layer().weight)] = layer
+                self._layers[unwrapped(f"{name}.weight")] = layer
             elif hasattr(layer, "original_module") and hasattr(layer, "modules_to_save"):
-                self._note_replacements(layer)
+                self._note_replacements(name, layer)
 
-    def _note_replacements(self, layer: Any) -> None:
+    def _note_replacements(self, name: str, layer: Any) -> None:
         for adapter in [] if layer.disable_adapters else layer.active_adapters:
             if adapter in layer.modules_to_save:
                 trained = layer.modules_to_save[adapter].state_dict(keep_vars=True)
-                for key, tensor in layer.original_module.state_dict(keep_vars=True).items():
-                    self._replacements[id(tensor)] = trained[key]
+                self._replacements |= {unwrapped(f"{name}.{k}"): v for k, v in trained.items()}
 
     def tensors(self, state: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-        for name, tensor in state.items():
-            if ".original_module." in name:
-                replacement = self._replacements.get(id(tensor), tensor)
-                yield name.replace(".original_module.", "."), replacement
-            elif not _OF_ADAPTERS.search(name):
-                yield name, tensor
+        named = {
+            name.replace(".original_module.", "."): tensor
+            for name, tensor in state.items()
+            if not _OF_ADAPTERS.search(name)
+        }
+        for name in {*self._layers, *self._replacements}.difference(map(unwrapped, named)):
+            raise _unmergeable(name)
+        for name, tensor in named.items():
+            yield name, self._replacements.get(unwrapped(name), tensor)
 
-    def applies_to(self, name: str, tensor: Any) -> bool:
-        # A head that has an adapter may share its tensor with an embedding that has none.
-        return name.endswith(".base_layer.weight") and id(tensor) in self._layers
+    def applies_to(self, name: str) -> bool:
+        return unwrapped(name) in self._layers
 
-    def merged(self, tensor: Any, local: Local) -> Local:
-        layer, data = self._layers[id(tensor)], local.data.clone()
+    def merged(self, name: str, local: Local) -> Local:
+        layer, data = self._layers[unwrapped(name)], local.data.clone()
         for adapter in _pending(layer):
             down, up = (gathered(each[adapter].weight) for each in (layer.lora_A, layer.lora_B))
             if down.ndim != 2 or not data.is_floating_point():
@@ -79,9 +88,12 @@ class Merging:
 
 
 def _pending(layer: Any) -> list[str]:
-    active = [] if layer.disable_adapters else layer.active_adapters
-    present = {*layer.lora_A, *layer.lora_embedding_A}
-    return [each for each in active if each in present and each not in layer.merged_adapters]
+    """As in PEFT's forward pass, a layer that has merged any adapter adds no other."""
+    if layer.merged and layer.disable_adapters:
+        message = "the adapters are disabled but still merged: call model.unmerge_adapter() first"
+        raise SyncError("InvalidArgument", message)
+    active = [] if layer.disable_adapters or layer.merged else layer.active_adapters
+    return [each for each in active if each in layer.lora_A or each in layer.lora_embedding_A]
 
 
 def _unmergeable(what: str) -> SyncError:

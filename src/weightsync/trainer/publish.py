@@ -102,7 +102,7 @@ def publish(
     with history.lock, torch.no_grad():
         source = weights.read(model, adapter, config)
         lane = str(given)
-        history.counts[lane] += 1
+        history.counts[lane] += version is None
         name = f"publish-{history.counts[lane]}" if version is None else str(version)
         history.counts[lane, name] += 1
         pool = history.pools.setdefault((lane, bool(adapter)), Pool(connection.lock))
@@ -184,7 +184,8 @@ class _Share:
             megatron.sizes_for(self._source.config)
         # With a place, this rank's tensors are its own. Without, all ranks have the plain ones.
         placed, groups = self.place is not None, set()
-        if not (head or self.place):
+        # A state dict that FSDP has gathered on rank 0 is empty on the others.
+        if not (head or self.place or rank):
             raise SyncError("InvalidArgument", "there are no tensors: was the iterator used up?")
         for count, item in enumerate(itertools.chain(head, items)):
             if count == _MAX_TENSORS:

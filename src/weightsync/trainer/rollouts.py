@@ -165,6 +165,8 @@ def _checked(prompts: Any, sampling: dict[str, Any]) -> list[Prompt]:
     if isinstance(prompts, str) or sampling.get("n", 1) != 1 or sampling.get("stream"):
         message = "give a list of prompts, with a prompt once for each completion, and no stream"
         raise SyncError("InvalidArgument", message)
+    if "max_new_tokens" in sampling:  # vLLM would ignore it
+        raise SyncError("InvalidArgument", "give max_tokens in place of max_new_tokens")
     listed = [each.tolist() if hasattr(each, "tolist") else each for each in prompts]
     texts = all(isinstance(each, str) for each in listed)
     ids = all(isinstance(e, list | tuple) and all(type(n) is int for n in e) for e in listed)

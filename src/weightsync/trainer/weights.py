@@ -41,8 +41,8 @@ class Weights:
                 raise SyncError("InvalidArgument", f"{name} {fault}: give one tensor for each name")
             seen.add(name)
             local, identity = local_of(name, tensor), None
-            if self.merging and self.merging.applies_to(name, tensor):
-                local = self.merging.merged(tensor, local)
+            if self.merging and self.merging.applies_to(name):
+                local = self.merging.merged(name, local)
             elif not self.is_stream and local.data.numel():  # a stream may reuse its memory
                 data = local.data
                 alive.append(data)  # or a later tensor could take its address
@@ -112,12 +112,12 @@ def _of_modules(chunks: list[torch.nn.Module], adapter: str | None) -> Weights:
     has_adapters = any(".lora_" in name for name in state) or any(
         hasattr(chunk, "peft_config") for chunk in chunks
     )
-    if model := lora.find(whole := torch.nn.ModuleList(chunks)) if has_adapters else None:
+    if has_adapters and (model := lora.find(chunks)) is not None:
         if adapter:
             state, settings = lora.adapter_of(model, state, adapter)
             weights.named, weights.config = iter(state.items()), _as_dict(settings)
         else:
-            weights.merging = lora.Merging(whole, model)
+            weights.merging = lora.Merging(chunks, model)
             weights.named = weights.merging.tensors(state)
     return weights
 
