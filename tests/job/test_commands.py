@@ -93,5 +93,6 @@ def test_push_exits_non_zero_and_says_which_engine_is_left_paused(run, start_dou
     )
     assert code == 1
     assert out.startswith(f"{healthy.url} serves a: Checksummed")
-    assert f"{faulty.url} is left paused; push again: the engine holds other bytes" in err
+    assert f"{faulty.url} is left paused until a push of whole weights succeeds" in err
+    assert "the engine holds other bytes" in err
     assert holds(healthy, models / "a")

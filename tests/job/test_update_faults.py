@@ -49,8 +49,8 @@ def test_one_warm_group_updates_three_engines_with_one_request_each(group, start
         "pause",
         "update_weights",
         "finish_weight_update",
-        "reset_prefix_cache",
         "weight_checker",
+        "reset_prefix_cache",
         "resume",
     ]
     assert [call for call in engines[0].calls if call in steps][-6:] == steps
