@@ -75,12 +75,18 @@ def _blocks(tensor: StoredTensor, cut: Cut) -> Iterator[memoryview]:
 
 
 def _cast(block: memoryview, source: str, target: str) -> memoryview:
+    """Rounds as an engine's loader does. Importing torch for it would cost the engine's memory."""
     if source == target or not block.nbytes:
         return block
-    import torch  # only when an engine runs in another dtype; it rounds as the engine's loader does
-
-    cast = torch.frombuffer(block, dtype=getattr(torch, source)).to(getattr(torch, target))
-    return cast.view(torch.uint8).numpy().data
+    if source == "bfloat16":
+        wide = (np.frombuffer(block, np.uint16).astype(np.uint32) << 16).view(np.float32)
+    else:
+        wide = np.frombuffer(block, source).astype(np.float32, copy=False)
+    if target != "bfloat16":
+        with np.errstate(over="ignore"):
+            return wide.astype(target, copy=False).data.cast("B")
+    bits = wide.view(np.uint32)  # to the nearest, and on a tie to the even one
+    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16).data.cast("B")
 
 
 def _pairs(

@@ -11,6 +11,10 @@ _AVX2_LEVEL = {"avx2", "bmi1", "bmi2", "f16c", "fma", "abm", "movbe"}
 _ADDRESS, _NUMBER = ctypes.c_void_p, ctypes.c_int64
 _ARGUMENTS = {
     "copy_blocks": (_ADDRESS, _NUMBER, _ADDRESS),
+    "block_sums": (_ADDRESS, _NUMBER, _ADDRESS, _ADDRESS),
+    "encode": (_ADDRESS, _ADDRESS, _NUMBER, _NUMBER, _ADDRESS, _NUMBER, _ADDRESS),
+    "apply": (_ADDRESS, _NUMBER, _ADDRESS, _NUMBER, _ADDRESS),
+    "undo": (_ADDRESS, _ADDRESS, _NUMBER),
 }
 
 
