@@ -166,11 +166,19 @@ spec:
                     type: string
                     description: The name by which requests ask for an adapter in path. The default is
                       the resource's.
+                  retain:
+                    default: 2
+                    description: How many versions each Relay pod keeps, to roll back to with no trainer.
+                      All but the newest take only the memory of what has changed since.
+                    maximum: 16
+                    minimum: 1
+                    type: integer
                 type: object
                 x-kubernetes-validations:
                 - message: 'config goes with path: publish() takes its own'
                   rule: has(self.path) || !has(self.config)
-                default: {}
+                default:
+                  retain: 2
                 description: Where versions come from.
               version:
                 default: latest
@@ -312,10 +320,12 @@ spec:
                         mode:
                           default: Broadcast
                           description: 'Broadcast: the trainer pod''s job joins the engines'' own process
-                            groups.'
-                          type: string
+                            groups. Relay: jobs pass deltas from pod to pod while the engines serve, and
+                            each engine then loads a local copy.'
                           enum:
                           - Broadcast
+                          - Relay
+                          type: string
                         backend:
                           default: nccl
                           description: The library that carries the broadcast. With gloo, which only SGLang
@@ -327,7 +337,8 @@ spec:
                         bucketSize:
                           default: 128Mi
                           description: Bytes in one broadcast. Each group's sender holds two buckets in
-                            host memory and two on its GPU, and each engine rank holds two.
+                            host memory and two on its GPU, and each engine rank holds two. In Relay,
+                            SGLang is handed buckets through /dev/shm.
                           maxLength: 16
                           pattern: ^[0-9]{1,12}(Ki|Mi|Gi|k|M|G)?$
                           type: string
@@ -341,12 +352,25 @@ spec:
                           maximum: 128
                           minimum: 1
                           type: integer
+                        stagingDir:
+                          default: ''
+                          description: 'In the engine''s container: a folder for Relay''s copy of the
+                            model. The default is the container''s own memory.'
+                          maxLength: 4096
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be an absolute path
+                            rule: self == '' || self.startsWith('/')
                       type: object
+                      x-kubernetes-validations:
+                      - message: 'stagingDir goes with mode: Relay'
+                        rule: self.mode == 'Relay' || self.stagingDir == ''
                       default:
                         mode: Broadcast
                         backend: nccl
                         bucketSize: 128Mi
                         maxGroupSize: 8
+                        stagingDir: ''
                       description: How weights travel.
                     strategy:
                       properties:
@@ -360,6 +384,12 @@ spec:
                             they go on with the new weights. Drain lets them finish first. Abort ends
                             them. With Drain and Abort, vLLM answers 503 to new requests until the update
                             ends; with Keep, they wait. The default is Keep, but ms-swift has only Drain.
+                        maxLag:
+                          maximum: 1000000
+                          minimum: 0
+                          type: integer
+                          description: How many versions a pod may be behind the target and be ready.
+                            The pods that are least behind are ready regardless. The default is no limit.
                       type: object
                       default: {}
                       description: How an update treats traffic.
@@ -378,6 +408,8 @@ spec:
                     rule: self.engine != 'swift' || self.strategy.?inFlight.orValue('Drain') == 'Drain'
                   - message: only SGLang forks from a seed
                     rule: self.engine == 'sglang' || self.bootstrap != 'Seed'
+                  - message: ms-swift cannot load a local copy, so it has only the Broadcast mode
+                    rule: self.engine != 'swift' || self.transfer.mode != 'Relay'
                 maxItems: 16
                 minItems: 1
                 type: array
@@ -414,7 +446,8 @@ spec:
                 - Exec
               timeout:
                 default: 10m
-                description: The longest that one update of one group may take.
+                description: The longest that one update of one group may take. In Relay, a pod has this
+                  long to stage, and as long again to load.
                 maxLength: 24
                 pattern: ^([0-9]{1,6}(h|m|s)){1,3}$
                 type: string
@@ -550,7 +583,7 @@ spec:
                 type: array
               history:
                 default: []
-                description: The last 10 updates of a group, oldest first.
+                description: The last 10 updates, oldest first.
                 items:
                   properties:
                     attempt:
@@ -560,7 +593,7 @@ spec:
                       description: The version's name.
                       type: string
                     pods:
-                      description: Pods in the group.
+                      description: Pods in the group, or that were relayed to together.
                       type: integer
                     outcome:
                       description: The worst outcome among those pods.
@@ -578,7 +611,7 @@ spec:
                       type: string
                       description: The weakest evidence among the updated pods.
                     bytes:
-                      description: Bytes sent.
+                      description: Bytes sent. In Relay, the sum of what the pods received.
                       type: integer
                     seconds:
                       description: From the first check to the last resume.
@@ -643,6 +676,27 @@ spec:
                   required:
                   - id
                   - port
+                  - pods
+                  type: object
+                type: array
+              relays:
+                default: []
+                description: The Relay updates that are running.
+                items:
+                  properties:
+                    update:
+                      description: The attempt. If a pod's job is lost meanwhile, that pod is in doubt.
+                      type: integer
+                    pods:
+                      description: Those that have not finished it.
+                      items:
+                        type: string
+                      type: array
+                    adapterOnly:
+                      type: boolean
+                      description: Whether it leaves the weights beneath an adapter alone.
+                  required:
+                  - update
                   - pods
                   type: object
                 type: array

@@ -7,10 +7,12 @@ from weightsync.engines import DRIVERS
 from weightsync.engines.base import HALF_LOADED
 from weightsync.errors import Problem
 from weightsync.operator.pods import UNKNOWN_WEIGHTS, Record
-from weightsync.operator.resource import GroupLease
+from weightsync.operator.resource import GroupLease, RelayLease
 from weightsync.operator.snapshot import Replica, Snapshot, Strikes
 
 _LONGEST_BACKOFF_SECONDS = 120.0
+_REMEMBERED_REPORTS = 8
+_Lost = dict[str, GroupLease | RelayLease]
 _INTERRUPTED = Problem(
     "UpdateInterrupted", "an update was cut off, so its weights may be incomplete"
 )
@@ -21,14 +23,15 @@ def absorb(snapshot: Snapshot) -> Snapshot:
     replicas = [
         _absorb(snapshot, each, lost) if each.container else each for each in snapshot.replicas
     ]
-    return replace(snapshot, replicas=replicas, strikes=_strikes(snapshot))
+    snapshot = replace(snapshot, replicas=replicas)
+    return replace(snapshot, strikes=_strikes(snapshot))
 
 
 def _strikes(snapshot: Snapshot) -> Strikes:
     strikes, chosen = snapshot.strikes, snapshot.source and snapshot.source.chosen
     if chosen and chosen.stamp != strikes.stamp:
         strikes = Strikes(chosen.stamp)
-    for report in (group.last for group in snapshot.groups if group.last):
+    for report in snapshot.reports:
         outcomes, attempt = [*report.outcomes.values()], report.order.attempt
         new = report.order.version.stamp == strikes.stamp and attempt not in strikes.attempts
         if new and all(outcome.result == "Failed" for outcome in outcomes):
@@ -37,7 +40,12 @@ def _strikes(snapshot: Snapshot) -> Strikes:
     return strikes
 
 
-def _absorb(snapshot: Snapshot, replica: Replica, lost: dict[str, GroupLease]) -> Replica:
+def _absorb(snapshot: Snapshot, replica: Replica, lost: _Lost) -> Replica:
+    relay, notes = snapshot.relay_of(replica.key), replica.notes
+    last = relay.last if relay else None
+    if last and replica.key in last.outcomes and last.order.attempt > notes.last_report:
+        notes = replace(notes, relayed=(*notes.relayed, last)[-_REMEMBERED_REPORTS:])
+        replica = _after_update(replace(replica, notes=notes), last, snapshot.now)
     if group := snapshot.group_of.get(replica.key):
         if group.last and group.last.order.attempt > replica.notes.last_report:
             replica = _after_update(replica, group.last, snapshot.now)
@@ -53,20 +61,34 @@ def _absorb(snapshot: Snapshot, replica: Replica, lost: dict[str, GroupLease]) -
         if DRIVERS[replica.rollout.engine].can_pause:
             return replica
         return _fail(replica, _INTERRUPTED, base)  # it shows no sign of how far the update got
+    if (target := snapshot.resource.status.target) and replica.serves(target):
+        # The target may have moved on and come back.
+        replica = replace(replica, record=replace(record, sequence=target.sequence))
     return _after_probe(replica)
 
 
-def _lost_updates(snapshot: Snapshot) -> dict[str, GroupLease]:
+def _lost_updates(snapshot: Snapshot) -> _Lost:
     """By pod, the updates that were ordered from a job that can no longer say how they ended."""
+    lost: _Lost = {
+        each.pod.name: lease
+        for each in snapshot.replicas
+        if (lease := snapshot.relay_leases.get(each.pod.name))
+        and not (snapshot.is_relaying(each) or _has_reported(snapshot, each, lease))
+    }
     if snapshot.job.state is None and not snapshot.job.lost:
-        return {}
+        return lost
     alive = {group.order.attempt for group in snapshot.groups}
-    return {
+    return lost | {
         pod: lease
         for lease in snapshot.resource.status.groups
         if lease.update and lease.id not in alive
         for pod in lease.pods
     }
+
+
+def _has_reported(snapshot: Snapshot, replica: Replica, lease: RelayLease) -> bool:
+    relay = snapshot.relay_of(replica.key)
+    return bool(relay and relay.last and relay.last.order.attempt >= lease.update)
 
 
 def _after_update(replica: Replica, report: UpdateReport, now: float) -> Replica:
@@ -87,6 +109,7 @@ def _after_update(replica: Replica, report: UpdateReport, now: float) -> Replica
                 outcome.evidence,
                 base=base,
                 adapter=adapter,
+                sequence=order.sequence,
             )
         elif outcome.result == "Failed":
             base, adapter = (

@@ -15,13 +15,7 @@ def briefing_for(snapshot: Snapshot, plan: Plan, status: Status) -> Briefing | N
     if not (source := snapshot.source) or not (state := snapshot.job.state):
         return None
     spec, target, gathering = snapshot.resource.spec, plan.versions.target, snapshot.gathering
-    loading = {
-        member.key: group.running.version
-        for group in snapshot.groups
-        if group.running
-        for member in group.order.members
-    }
-    loading |= {each.key: d.want.version for d in plan.deliver for each in d.members}
+    loading = {key: order.version for key, order in snapshot.running.items()} | plan.ordered
     gates = {pod.uid: pod.gate if marks.gate is None else marks.gate for pod, marks in plan.marks}
     running = [each for each in snapshot.replicas if each.container]
     ready = [each for each in running if gates[each.pod.uid]]

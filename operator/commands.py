@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from weightsync import units
-from weightsync.contract import Briefing
+from weightsync.contract import Briefing, RelayOrder
 from weightsync.errors import SyncError
 from weightsync.operator.fork_errands import check_copy, rescue
 from weightsync.operator.groups import member_of
@@ -33,6 +33,7 @@ def command(
             _brief(session, snapshot, briefing)
         _command_trainers_job(session, snapshot, plan, orders)
     finally:
+        _command_relays(session, orders)
         hand_out_flags(kube, snapshot, plan)
         _keep_helpers(session, snapshot, plan, orders)
         _command_forks(kube, session, snapshot, orders)
@@ -86,6 +87,20 @@ def _command_trainers_job(session: Session, snapshot: Snapshot, plan: Plan, orde
     idle = not (state.assembling or snapshot.job.retiring or snapshot.deleting)
     if idle and snapshot.gathering.assemble:
         client.assemble(snapshot.gathering.assemble)
+
+
+def _command_relays(session: Session, orders: Orders) -> None:
+    def tell(order: RelayOrder) -> None:
+        if client := session.helpers.client(order.member.key):
+            try:
+                client.relay(order)
+            except SyncError as error:  # its children go round it
+                log.info("Cannot order %s: %s", order.member.name, error)
+                client.trouble = error.problem
+
+    if orders.relays:
+        with ThreadPoolExecutor(64) as pool:
+            list(pool.map(tell, orders.relays))
 
 
 def _keep_helpers(session: Session, snapshot: Snapshot, plan: Plan, orders: Orders) -> None:

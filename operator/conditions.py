@@ -70,11 +70,9 @@ def _verdict(
     ]
     of_pods = _pod_troubles(snapshot, versions, lagging)
     of_source: list[_Trouble] = []
-    if source_problem and (
-        unproven or snapshot.job.problem or not (on_target and versions.offered)
-    ):
+    if source_problem and (unproven or not (on_target and _is_within_reach(snapshot, versions))):
         of_source = [(source_problem.reason, source_problem.message, False)]
-    elif snapshot.source and target and not versions.offered:
+    elif snapshot.source and target and not _is_within_reach(snapshot, versions):
         gone = f"{resource.spec.source.path or 'the trainer'} no longer holds {target.name}"
         of_source = [("VersionUnavailable", gone, False)]
     # What pods make of the old target matters less than that the one asked for is missing.
@@ -98,6 +96,14 @@ def _verdict(
         "Updating",
         f"{updated} of {max(total, asked_for)} pods serve {target.name}{cause}",
     )
+
+
+def _is_within_reach(snapshot: Snapshot, versions: Versions) -> bool:
+    """What only Relay pods hold is of no use to a broadcast."""
+    if snapshot.source and versions.offered in snapshot.source.held:
+        return True
+    behind = [each for each in snapshot.replicas if not each.serves(versions.target)]
+    return versions.offered is not None and all(each.rollout.relays for each in behind)
 
 
 def _pod_troubles(snapshot: Snapshot, versions: Versions, lagging: list[Lagging]) -> list[_Trouble]:

@@ -22,12 +22,23 @@ def replica_marks(snapshot: Snapshot, versions: Versions, replica: Replica, *, w
         return Marks(record, False, "UpdateFailed")
     if snapshot.is_updating(replica) and not DRIVERS[replica.rollout.engine].can_pause:
         return Marks(record, None)  # the job may be out of reach, and loading
+    if record and record.name and _lags(snapshot, versions, replica, record):
+        return Marks(record, False, "Lagging")
     if record and record.name:
         return Marks(record, True, "Updated")
     if snapshot.deleting:
         return Marks(record, None)  # its record may have been cleaned up already
     gate = False if versions.ever_served else _first_gate(snapshot, versions, replica, warm=warm)
     return Marks(record, gate, "NoVersionYet" if gate else "BootWeights")
+
+
+def _lags(snapshot: Snapshot, versions: Versions, replica: Replica, record: Record) -> bool:
+    """A target that no pod can take must not empty the Service."""
+    limit, target = replica.rollout.strategy.max_lag, versions.target
+    if limit is None or target is None or snapshot.deleting or replica.serves(target):
+        return False
+    freshest = snapshot.freshest.get(replica.rollout.name, 0)
+    return record.sequence < min(target.sequence - limit, freshest)
 
 
 def _first_gate(

@@ -100,6 +100,8 @@ def _must_close(
         return False  # engines are dialling the sender, and would block if it went away
     if snapshot.deleting or len(members) < len(group.order.members):
         return True
+    if any(each.rollout.relays for each in members):
+        return True
     if group.phase != "Ready":
         # An earlier operator may have invited the engines, and a second invitation would hang them.
         return invitation is None
@@ -146,6 +148,8 @@ def _new_groups(
     awaited = set()  # rollouts with a replica that will soon need a group too
     for replica in snapshot.replicas:
         group = snapshot.group_of.get(replica.key)
+        if replica.rollout.relays or snapshot.is_relaying(replica):
+            continue
         if replica.key in held or (group and group.phase != "Closing" and group not in closing):
             continue
         if (

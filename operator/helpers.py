@@ -1,4 +1,4 @@
-"""Keeps the jobs that do not send: they stage adapters, guard a seed, or hold a rank's parts."""
+"""Keeps the jobs that do not send: they relay, stage adapters, guard a seed or hold parts."""
 
 import secrets
 import time
@@ -101,7 +101,7 @@ class Helpers:
 
         def find_and_stop(container: Container) -> None:
             if (found := self._exec(container, 0)) and found.owner == self._owner:
-                _stop(JobClient(container, found, lambda: None))
+                _stop(JobClient(container, found, lambda delay: None))
 
         for container in containers:
             if container.key not in self._entries:
@@ -111,7 +111,7 @@ class Helpers:
         for _ in range(3):
             found = self._exec(container, port)
             assert found
-            client = JobClient(container, found, lambda: self._wake(0))
+            client = JobClient(container, found, self._wake)
             if (found.owner, found.build) == (self._owner, launch.build()):
                 return client
             _stop(client)

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 
 from weightsync import contract, podhttp
 from weightsync.contract import (
@@ -12,13 +13,14 @@ from weightsync.contract import (
     JobAddress,
     JobIdentity,
     JobState,
+    RelayOrder,
     SourceOrder,
     UpdateOrder,
 )
 from weightsync.errors import Problem, SyncError
 from weightsync.operator.pods import Container
 
-_COMMAND_SECONDS, _POLL_SECONDS = 5, 30
+_COMMAND_SECONDS, _POLL_SECONDS, _ECHO_SECONDS = 5, 30, 2
 
 
 class JobGoneError(SyncError):
@@ -27,14 +29,15 @@ class JobGoneError(SyncError):
 
 class JobClient:
     def __init__(
-        self, container: Container, identity: JobIdentity, wake: Callable[[], None]
+        self, container: Container, identity: JobIdentity, wake: Callable[[float], None]
     ) -> None:
         self.container, self.identity = container, identity
         # The address is the pod's own, whatever the job claims.
         self._url = podhttp.base_url(container.ip, identity.port)
         self.address = JobAddress(self._url, identity.owner, identity.token)
-        self.latest: JobState | None = None  # these two are the long poll's last result
-        self.trouble: Problem | None = None
+        self.latest: JobState | None = None  # from any call
+        self.trouble: Problem | None = None  # with the long poll
+        self._lock = threading.Lock()
         self._forgotten = threading.Event()
         threading.Thread(target=self._poll, args=(wake,), daemon=True).start()
 
@@ -56,6 +59,9 @@ class JobClient:
     def update(self, order: UpdateOrder) -> None:
         self._call("POST", "/updates", order)
 
+    def relay(self, order: RelayOrder) -> None:
+        self._call("POST", "/relays", order)
+
     def drained(self, attempt: int) -> None:
         self._call("POST", f"/updates/{attempt}/drained")
 
@@ -75,29 +81,33 @@ class JobClient:
     def forget(self) -> None:
         self._forgotten.set()
 
-    def _poll(self, wake: Callable[[], None]) -> None:
-        revision = -1
+    def _poll(self, wake: Callable[[float], None]) -> None:
+        known: JobState | None = None
         while not self._forgotten.is_set():
             try:
-                path = f"/state?after={revision}&wait={_POLL_SECONDS}"
+                path = f"/state?after={known.revision if known else -1}&wait={_POLL_SECONDS}"
                 latest = self._call("GET", path, timeout=_POLL_SECONDS + _COMMAND_SECONDS)
             except SyncError as error:
                 self.trouble = error.problem
-                wake()
+                wake(0)
                 self._forgotten.wait(2)
                 continue
-            self.latest, self.trouble = latest, None
-            if latest.revision != revision:
-                revision = latest.revision
-                wake()
+            self.trouble = None
+            if not known or latest.revision != known.revision:
+                wake(_ECHO_SECONDS if known and _only_echoes(known, latest) else 0)
+            known = latest
 
     def _call(
         self, method: str, path: str, message: object = None, timeout: float = _COMMAND_SECONDS
     ) -> JobState:
         try:
-            return contract.decode(JobState, self._request(method, path, message, timeout))
+            state = contract.decode(JobState, self._request(method, path, message, timeout))
         except ValueError as error:
             raise self._unreachable(SyncError, "its reply makes no sense") from error
+        with self._lock:
+            if not self.latest or state.revision > self.latest.revision:
+                self.latest = state
+        return state
 
     def _request(
         self, method: str, path: str, message: object = None, timeout: float = _COMMAND_SECONDS
@@ -121,3 +131,21 @@ class JobClient:
 
     def _unreachable(self, kind: type[SyncError], cause: str) -> SyncError:
         return kind("JobUnreachable", f"the job in {self.container.pod}, at {self._url}: {cause}")
+
+
+def _only_echoes(before: JobState, after: JobState) -> bool:
+    """Whether the job has only taken its orders in, which is not worth a pass in mid-update."""
+
+    def news(state: JobState) -> object:
+        source = state.source and replace(
+            state.source, order=replace(state.source.order, keep={}), held=[]
+        )
+        return source, state.groups, state.fork, state.relay.last
+
+    held, now_held = (each.source.held if each.source else [] for each in (before, after))
+    return (
+        news(before) == news(after)
+        and all(part in before.parts for part in after.parts)
+        and all(version in held for version in now_held)
+        and (after.assembling is not None or before.assembling is None)
+    )

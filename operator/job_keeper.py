@@ -83,7 +83,8 @@ class JobKeeper:
             self._problem is not None and time.monotonic() - self._heard_at > _LOST_AFTER_SECONDS
         )
         lost = state is None and (moved or silent or self._absent)
-        return JobView(trainer, state, self._problem, lost)
+        address = self.client.address if self.client and state else None
+        return JobView(trainer, state, self._problem, lost, address=address)
 
     def start(self, owner: str, trainer: Container, port: int) -> None:
         identity = JobIdentity(owner, launch.build(), trainer.ip, port, secrets.token_urlsafe(32))
@@ -119,7 +120,7 @@ class JobKeeper:
             else:
                 self._absent = identity is None
                 if identity:
-                    self.client = JobClient(attempt.container, identity, lambda: self._wake(0))
+                    self.client = JobClient(attempt.container, identity, self._wake)
 
     def _fetch_state(self) -> JobState | None:
         if not self.client:

@@ -69,6 +69,9 @@ class Kube:
     def get_secret(self, namespace: str, name: str) -> Json | None:
         return _find(self._core.read_namespaced_secret, name, namespace)
 
+    def get_node(self, name: str) -> Json | None:
+        return _find(self._core.read_node, name)
+
     def set_finalizers(self, metadata: Metadata, finalizers: list[str]) -> Json:
         body = {
             "metadata": {"resourceVersion": metadata.resource_version, "finalizers": finalizers}

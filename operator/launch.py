@@ -38,9 +38,8 @@ launch(identity)
 def bundle() -> bytes:
     """The job's code and the one library that it cannot expect. Equal code gives equal bytes."""
     ours, library = Path(weightsync.__file__).parent, Path(dacite.__file__).parent
-    files = [
-        (ours.parent, path) for pattern in ("*.py", "engines/*.py") for path in ours.glob(pattern)
-    ]
+    patterns = ("*.py", "engines/*.py", "native/*.py", "native/*.so")
+    files = [(ours.parent, path) for pattern in patterns for path in ours.glob(pattern)]
     files += [(ours.parent, path) for path in (ours / "torchjobs").rglob("*.py")]
     files += [(library.parent, path) for path in library.glob("*.py")]
     archive = io.BytesIO()

@@ -11,7 +11,7 @@ _SECONDS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
 _replicas = Gauge("weightsync_replicas", "Rollout pods found.", _RESOURCE)
 _updated = Gauge("weightsync_updated_replicas", "Pods that serve the target.", _RESOURCE)
 _updates = Counter("weightsync_updates", "Updates of a group.", (*_RESOURCE, "outcome"))
-_bytes = Counter("weightsync_sent_bytes", "Bytes broadcast.", _RESOURCE)
+_bytes = Counter("weightsync_sent_bytes", "Bytes sent.", _RESOURCE)
 _duration = Histogram(
     "weightsync_update_seconds", "Time of a successful update.", _RESOURCE, buckets=_SECONDS
 )

@@ -1,6 +1,7 @@
 """Gathers a snapshot: the pods, the job, and what the engines last said."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import replace
 
 from weightsync import podhttp
@@ -11,8 +12,10 @@ from weightsync.operator.kube import ApiError, Kube
 from weightsync.operator.pods import Container, Pod, read_pod, selects
 from weightsync.operator.resource import NAME_LABEL, Rollout, WeightSync, Workload
 from weightsync.operator.session import Session
-from weightsync.operator.snapshot import JobView, Notes, Probe, Replica, Snapshot
+from weightsync.operator.snapshot import Helper, JobView, Notes, Probe, Replica, Snapshot
 from weightsync.operator.workloads import role_of, selector_of
+
+_ZONE_LABEL = "topology.kubernetes.io/zone"
 
 
 def observe(
@@ -27,6 +30,7 @@ def observe(
     staying = sorted((pod for pod in pods if not pod.leaving), key=lambda pod: pod.name)
     job = _observe_job(kube, session, resource, pods, staying)
 
+    helpers = session.helpers.observe()
     checks = session.checks.finished(session.forks)
     for check in checks.values():  # it has given the engine a label
         session.probes.outdate(check.container)
@@ -42,11 +46,17 @@ def observe(
         except SyncError as error:  # engines that need the key then refuse every call
             problems = [*problems, error.problem]
         replicas += [
-            _replica(session, resource, job, pod, rollout, api_key) for pod in members.values()
+            _replica(session, resource, job, helpers, pod, rollout, api_key)
+            for pod in members.values()
         ]
         if problem := _selection_problem(kube, resource, rollout, selected):
             problems = [*problems, problem]
     session.probes.keep_only({replica.key for replica in replicas})
+    nodes = {each.pod.node for each in replicas if each.rollout.relays and each.pod.node}
+    session.zones = {
+        node: session.zones[node] if node in session.zones else _zone_of(kube, node)
+        for node in nodes
+    }
     groups = {group.order.attempt for group in job.state.groups} if job.state else None
     return Snapshot(
         resource,
@@ -57,11 +67,22 @@ def observe(
         problems,
         strays,
         session.strikes,
-        session.helpers.observe(),
+        helpers,
         session.forks,
         checks,
         session.rescues.finished(session.forks),
+        session.zones,
     )
+
+
+def _zone_of(kube: Kube, node: str) -> str:
+    try:
+        body = kube.get_node(node)
+    except ApiError as error:  # a role of the user's own may leave nodes out
+        if error.status != 403:
+            raise
+        return ""
+    return str(body["metadata"].get("labels", {}).get(_ZONE_LABEL, "")) if body else ""
 
 
 def _observe_job(
@@ -87,6 +108,7 @@ def _replica(
     session: Session,
     resource: WeightSync,
     job: JobView,
+    helpers: Mapping[str, Helper],
     pod: Pod,
     rollout: Rollout,
     api_key: str | None,
@@ -98,13 +120,16 @@ def _replica(
     record = pod.record if pod.record and pod.record.container == container.key else None
     notes = session.notes.get(container.key, Notes())
     busy, has_news = _activity(resource, job, container, notes)
+    helper = helpers.get(container.key, Helper())
+    lease = next((each for each in resource.status.relays if pod.name in each.pods), None)
+    busy, has_news = busy or helper.works_on(lease), has_news or lease is not None
     if busy or has_news:
         probe = session.probes.outdate(container.key)
     if not busy:
         engine = DRIVERS[rollout.engine](
             podhttp.base_url(container.ip, rollout.engine_port), api_key
         )
-        probe = session.probes.read(container.key, engine)
+        probe = session.probes.read(container.key, engine, broadcast=not rollout.relays)
     return Replica(pod, rollout, container, record, probe, notes, api_key)
 
 

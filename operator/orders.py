@@ -4,16 +4,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from weightsync import units
-from weightsync.contract import ForkOrder, GroupOrder, UpdateOrder
+from weightsync.contract import ForkOrder, GroupOrder, RelayOrder, UpdateOrder
 from weightsync.errors import Problem, SyncError
-from weightsync.operator.groups import host_of, member_of, order_for
-from weightsync.operator.plan import Delivery, Plan
+from weightsync.operator.groups import Want, host_of, member_of, order_for
+from weightsync.operator.plan import Plan
 from weightsync.operator.pods import Container
 from weightsync.operator.ports import PortLedger
-from weightsync.operator.resource import ForkLease, GroupLease, JobLease
+from weightsync.operator.relay import orders_for
+from weightsync.operator.resource import ForkLease, GroupLease, JobLease, RelayLease
 from weightsync.operator.seed import job_side, seeds_in_use
 from weightsync.operator.session import Session
-from weightsync.operator.snapshot import Fork, Snapshot
+from weightsync.operator.snapshot import Fork, Replica, Snapshot
 
 _Lease = Callable[[str], int]  # from an address to a port there
 
@@ -28,6 +29,8 @@ class Orders:
     launch_port: int | None = None  # 0 looks for a job, and starts none
     form: list[GroupOrder] = field(default_factory=list)
     updates: list[UpdateOrder] = field(default_factory=list)
+    relays: list[RelayOrder] = field(default_factory=list)
+    relay_leases: list[RelayLease] = field(default_factory=list)
     start_helpers: list[tuple[Container, int]] = field(default_factory=list)
     expect_forks: list[ForkOrder] = field(default_factory=list)
     problem: Problem | None = None
@@ -36,11 +39,16 @@ class Orders:
 def draw_up(snapshot: Snapshot, plan: Plan, session: Session, ledger: PortLedger) -> Orders:
     resource, state, keeper = snapshot.resource, snapshot.job.state, session.keeper
     records = [each.record.attempt for each in snapshot.replicas if each.record]
+    records += [each.state.attempt for each in snapshot.helpers.values() if each.state]
     attempt = max(resource.status.attempt, state.attempt if state else 0, *records)
     orders = Orders(attempt, dict(snapshot.forks))
     for delivery in plan.deliver:
         orders.attempt += 1
-        orders.updates.append(_update_order(snapshot, delivery, orders.attempt))
+        update = _update_order(snapshot, plan, delivery.want, delivery.members, orders.attempt)
+        orders.updates.append(
+            replace(update, group=delivery.group.order.attempt, stagers=delivery.stagers)
+        )
+    _add_waves(snapshot, plan, orders)
     running = [*(group.running for group in snapshot.groups if group.running), *orders.updates]
     updating = {order.group: order for order in running}
     orders.leases = [
@@ -78,21 +86,47 @@ def draw_up(snapshot: Snapshot, plan: Plan, session: Session, ledger: PortLedger
     return orders
 
 
-def _update_order(snapshot: Snapshot, delivery: Delivery, attempt: int) -> UpdateOrder:
-    names = {
-        each.record.adapter for each in delivery.members if each.record and each.record.adapter
-    }
+def _update_order(
+    snapshot: Snapshot, plan: Plan, want: Want, members: list[Replica], attempt: int
+) -> UpdateOrder:
+    names = {each.record.adapter for each in members if each.record and each.record.adapter}
+    target, records = plan.versions.target, [e.record for e in snapshot.replicas if e.record]
+    sequences = [e.sequence for e in (target, *records) if e and e.digest == want.version.digest]
     return UpdateOrder(
         attempt=attempt,
-        group=delivery.group.order.attempt,
-        version=delivery.want.version,
-        in_flight=delivery.members[0].rollout.in_flight,
+        group=0,
+        version=want.version,
+        in_flight=members[0].rollout.in_flight,
         timeout=units.seconds(snapshot.resource.spec.timeout),
-        base=delivery.want.base,
-        adapter_name=delivery.want.version.adapter_name or snapshot.resource.adapter_name,
+        base=want.base,
+        adapter_name=want.version.adapter_name or snapshot.resource.adapter_name,
         old_adapter_names=sorted(names),
-        stagers=delivery.stagers,
+        sequence=max(sequences, default=0),
     )
+
+
+def _add_waves(snapshot: Snapshot, plan: Plan, orders: Orders) -> None:
+    updates = {
+        e.pod.name: snapshot.running.get(e.key)
+        for e in snapshot.replicas
+        if snapshot.is_relaying(e)
+    }
+    for wave in plan.waves:
+        orders.attempt += 1
+        update = _update_order(snapshot, plan, wave.want, wave.members, orders.attempt)
+        orders.relays += orders_for(snapshot, plan.versions, wave, update)
+        updates |= {each.pod.name: update for each in wave.members}
+    pods: dict[tuple[int, bool | None], list[str]] = {}
+    for pod, order in sorted(updates.items()):
+        if order:
+            pods.setdefault((order.attempt, None if order.whole else True), []).append(pod)
+        else:  # its job has not been found again yet
+            lease = snapshot.relay_leases[pod]
+            pods.setdefault((lease.update, lease.adapter_only), []).append(pod)
+    orders.relay_leases = [
+        RelayLease(update=attempt, pods=names, adapter_only=adapter_only)
+        for (attempt, adapter_only), names in pods.items()
+    ]
 
 
 def _add_forks(snapshot: Snapshot, orders: Orders, lease: _Lease) -> None:

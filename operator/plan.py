@@ -1,12 +1,13 @@
 """Puts one pass's decisions together: versions, groups, gates and helpers."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
-from weightsync.contract import GroupState, JobAddress
-from weightsync.engines import DRIVERS
+from weightsync.contract import GroupState, JobAddress, VersionInfo
 from weightsync.operator.gates import must_evict, replica_marks, stray_marks
 from weightsync.operator.groups import Want, Wants, is_fit, plan_groups
 from weightsync.operator.pods import Container, Marks, Pod
+from weightsync.operator.relay import Wave, plan_waves
 from weightsync.operator.seed import flags_for, held_back, seeds_in_use
 from weightsync.operator.snapshot import Helper, Notes, Replica, Snapshot
 from weightsync.operator.versions import Versions, choose_versions, wanted_by
@@ -32,20 +33,34 @@ class Plan:
     invite: list[GroupState]
     form: list[list[Replica]]
     deliver: list[Delivery]
+    waves: list[Wave]
     evict: list[Replica]
     drained: list[int]  # the attempts of updates that may begin
     seed_flags: list[tuple[Pod, str]]
     helpers: list[Container]  # where a job must run now
-    spare_helpers: set[str]  # where one that runs holds an adapter's files, or parts
+    spare_helpers: set[str]  # where one that runs holds versions, an adapter's files, or parts
+
+    @cached_property
+    def ordered(self) -> dict[str, VersionInfo]:
+        """What this pass sends, by replica key."""
+        sent: list[Delivery | Wave] = [*self.deliver, *self.waves]
+        return {member.key: each.want.version for each in sent for member in each.members}
 
 
 def decide(snapshot: Snapshot) -> Plan:
     versions = choose_versions(snapshot)
     wants = {each.key: wanted_by(snapshot, versions, each) for each in snapshot.replicas}
-    grouping = plan_groups(snapshot, wants, held_back(snapshot))
+    grouping = plan_groups(snapshot, wants, held := held_back(snapshot))
     staging = {each.key for each in snapshot.replicas if _stages(each, wants[each.key])}
     invite, deliver = [], []
     warm = {key for key, group in snapshot.group_of.items() if group.phase == "Updating"}
+    relaying = {
+        each.key
+        for each in snapshot.replicas
+        if (each.rollout.relays and each.probe.facts and not snapshot.deleting)
+        or snapshot.is_relaying(each)
+    }
+    warm |= {key for key in relaying if not snapshot.helpers.get(key, Helper()).problem}
     for group, members in grouping.kept:
         invitation = snapshot.invitations.get(group.order.attempt)
         if group.phase == "Listening" and invitation and not invitation.sent:
@@ -64,7 +79,7 @@ def decide(snapshot: Snapshot) -> Plan:
         for each in snapshot.replicas
     ]
     notes = {each.key: _notes(snapshot, each, wants, warm) for each in snapshot.replicas}
-    helped, peers = staging | seeds_in_use(snapshot), snapshot.job.peers
+    helped, peers = staging | relaying | seeds_in_use(snapshot), snapshot.job.peers
     return Plan(
         versions=versions,
         wants=wants,
@@ -74,6 +89,7 @@ def decide(snapshot: Snapshot) -> Plan:
         invite=invite,
         form=grouping.form,
         deliver=deliver,
+        waves=plan_waves(snapshot, wants, held),
         evict=[each for each in snapshot.replicas if must_evict(snapshot, each)],
         drained=[
             group.running.attempt
@@ -98,18 +114,17 @@ def decide(snapshot: Snapshot) -> Plan:
         | {
             each.key
             for each in snapshot.replicas
-            if _loads_from_path(each)
-            and ((each.record and each.record.adapter) or snapshot.is_updating(each))
+            if each.rollout.relays
+            or (
+                each.loads_adapters_from_path
+                and ((each.record and each.record.adapter) or snapshot.is_updating(each))
+            )
         },
     )
 
 
-def _loads_from_path(replica: Replica) -> bool:
-    return DRIVERS[replica.rollout.engine].takes_adapters_by == "path"
-
-
 def _stages(replica: Replica, want: Want | None) -> bool:
-    return want is not None and want.version.adapter and _loads_from_path(replica)
+    return want is not None and want.version.adapter and replica.loads_adapters_from_path
 
 
 def _is_drained(snapshot: Snapshot, group: GroupState) -> bool:
@@ -123,6 +138,7 @@ def _is_drained(snapshot: Snapshot, group: GroupState) -> bool:
 def _notes(snapshot: Snapshot, replica: Replica, wants: Wants, warm: set[str]) -> Notes:
     notes = replica.notes
     waiting = wants[replica.key] is not None and replica.key not in snapshot.group_of
+    waiting = waiting and not snapshot.is_relaying(replica)
     notes = replace(notes, waiting_since=(notes.waiting_since or snapshot.now) if waiting else None)
     closed_since = None if replica.pod.gate else notes.closed_since or snapshot.now
     notes = replace(notes, closed_since=closed_since)

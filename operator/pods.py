@@ -36,6 +36,7 @@ class Record:
     failed: bool = False
     base: str = BOOT_WEIGHTS  # the digest of its whole weights, beneath any adapter
     adapter: str | None = None  # the name of one that it may hold
+    sequence: int = 0  # the target's, when that was this version
 
     @property
     def certain(self) -> bool:
@@ -81,6 +82,7 @@ class Pod:
     builds: Mapping[str, Build] = field(default_factory=dict)  # by container
     takes_seed: bool = False  # it has the init container that waits for `seed_flags`
     seed_flags: str | None = None
+    node: str = ""
 
     def build(self, name: str | None) -> Build:
         return self.builds[name or next(iter(self.builds))]
@@ -150,6 +152,7 @@ def read_pod(body: Json) -> Pod:
         builds={each["name"]: _build(each, body) for each in spec["containers"]},
         takes_seed=any(each["name"] == SEED_CONTAINER for each in spec.get("initContainers", [])),
         seed_flags=metadata.get("annotations", {}).get(SEED_ANNOTATION),
+        node=spec.get("nodeName", ""),
     )
 
 

@@ -25,7 +25,7 @@ class Probes:
         self._wake = wake
         self._entries: dict[str, _Entry] = {}
 
-    def read(self, key: str, engine: Engine) -> Probe:
+    def read(self, key: str, engine: Engine, *, broadcast: bool) -> Probe:
         entry = self._entries.setdefault(key, _Entry(Probe()))
         if entry.pending and entry.pending.done():
             pending, entry.pending = entry.pending, None
@@ -35,7 +35,9 @@ class Probes:
             self._wake(interval)
         if entry.pending is None and time.monotonic() >= entry.due:
             last = entry.probe
-            entry.pending = in_background(lambda: _probe(engine, last), lambda: self._wake(0.05))
+            entry.pending = in_background(
+                lambda: _probe(engine, last, broadcast), lambda: self._wake(0.05)
+            )
         return entry.probe
 
     def outdate(self, key: str) -> Probe:
@@ -48,11 +50,11 @@ class Probes:
         self._entries = {key: entry for key, entry in self._entries.items() if key in keys}
 
 
-def _probe(engine: Engine, last: Probe) -> Probe:
+def _probe(engine: Engine, last: Probe, broadcast: bool) -> Probe:
     facts = last.facts
     try:
         if facts is None or (last.problem and last.problem.reason != "EngineAsleep"):
-            facts = engine.facts()
+            facts = engine.facts(broadcast=broadcast)
         pulse = engine.pulse()
         asleep = Problem("EngineAsleep", "its engine is asleep, and is left so until it is woken")
         return Probe(facts, pulse, asleep if pulse.sleep_level else None)

@@ -60,7 +60,8 @@ class Reconciler:
         forking = advance_forks(snapshot, choose_target(snapshot))
         snapshot = replace(snapshot, replicas=forking.replicas, forks=forking.forks)
         plan = decide(snapshot)
-        if deleting and not snapshot.groups and (snapshot.job.state or snapshot.job.lost):
+        idle = not (snapshot.groups or any(map(snapshot.is_relaying, snapshot.replicas)))
+        if deleting and idle and (snapshot.job.state or snapshot.job.lost):
             self._finish(key, session, snapshot, plan)
             return None
 
@@ -72,7 +73,13 @@ class Reconciler:
         if orders.problem:
             snapshot = replace(snapshot, problems=[*snapshot.problems, orders.problem])
         status = next_status(
-            snapshot, plan, orders.attempt, orders.job, orders.leases, orders.fork_leases
+            snapshot,
+            plan,
+            orders.attempt,
+            orders.job,
+            orders.leases,
+            orders.fork_leases,
+            orders.relay_leases,
         )
         # Every new group or update changes status, so this precondition fences them all.
         if status != resource.status:

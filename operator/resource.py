@@ -118,11 +118,23 @@ class Source(_Model):
     checkpoints that have none."""
     adapter_name: str | None = Field(None, max_length=128, pattern=units.ADAPTER_NAME_PATTERN)
     """The name by which requests ask for an adapter in path. The default is the resource's."""
+    retain: int = Field(2, ge=1, le=16)
+    """How many versions each Relay pod keeps, to roll back to with no trainer. All but the newest
+    take only the memory of what has changed since."""
 
 
 class Transfer(_Model):
-    mode: Literal["Broadcast"] = "Broadcast"
-    """Broadcast: the trainer pod's job joins the engines' own process groups."""
+    model_config = ConfigDict(
+        json_schema_extra=_rules(
+            (
+                "self.mode == 'Relay' || self.stagingDir == ''",
+                "stagingDir goes with mode: Relay",
+            )
+        )
+    )
+    mode: Literal["Broadcast", "Relay"] = "Broadcast"
+    """Broadcast: the trainer pod's job joins the engines' own process groups. Relay: jobs pass
+    deltas from pod to pod while the engines serve, and each engine then loads a local copy."""
     backend: Backend = "nccl"
     """The library that carries the broadcast. With gloo, which only SGLang has, the trainer's pod
     needs no GPU."""
@@ -139,10 +151,17 @@ class Transfer(_Model):
         ),
     )
     """Bytes in one broadcast. Each group's sender holds two buckets in host memory and two on its
-    GPU, and each engine rank holds two."""
+    GPU, and each engine rank holds two. In Relay, SGLang is handed buckets through /dev/shm."""
     max_group_size: int = Field(8, ge=1, le=128)
     """The most pods that share one broadcast. A failed transfer reaches only its own group.
     With ms-swift, each pod has a group of its own."""
+    staging_dir: str = Field(
+        "",
+        max_length=4096,
+        json_schema_extra=_rules(("self == '' || self.startsWith('/')", _ABSOLUTE[1])),
+    )
+    """In the engine's container: a folder for Relay's copy of the model. The default is the
+    container's own memory."""
 
 
 class Strategy(_Model):
@@ -151,6 +170,9 @@ class Strategy(_Model):
     weights. Drain lets them finish first. Abort ends them. With Drain and Abort, vLLM answers 503
     to new requests until the update ends; with Keep, they wait. The default is Keep, but ms-swift
     has only Drain."""
+    max_lag: int | None = Field(None, ge=0, le=1_000_000)
+    """How many versions a pod may be behind the target and be ready. The pods that are least behind
+    are ready regardless. The default is no limit."""
 
 
 class SecretKey(_Model):
@@ -179,6 +201,10 @@ class Rollout(Workload):
             (
                 "self.engine == 'sglang' || self.bootstrap != 'Seed'",
                 "only SGLang forks from a seed",
+            ),
+            (
+                "self.engine != 'swift' || self.transfer.mode != 'Relay'",
+                "ms-swift cannot load a local copy, so it has only the Broadcast mode",
             ),
         )
     )
@@ -213,6 +239,10 @@ class Rollout(Workload):
     @property
     def in_flight(self) -> InFlight:
         return self.strategy.in_flight or DRIVERS[self.engine].in_flight_modes[0]
+
+    @property
+    def relays(self) -> bool:
+        return self.transfer.mode == "Relay"
 
     @property
     def hosts_its_group(self) -> bool:
@@ -265,7 +295,8 @@ class Spec(_Model):
             )
         ),
     )
-    """The longest that one update of one group may take."""
+    """The longest that one update of one group may take. In Relay, a pod has this long to
+    stage, and as long again to load."""
     suspend: bool = False
     """Keeps the target as it is, whatever is saved, published or pinned. Pods are still brought to
     that target."""
@@ -322,13 +353,13 @@ class PastUpdate(_Model):
     version: str
     """The version's name."""
     pods: int
-    """Pods in the group."""
+    """Pods in the group, or that were relayed to together."""
     outcome: Result
     """The worst outcome among those pods."""
     evidence: Evidence | None = None
     """The weakest evidence among the updated pods."""
     bytes: int
-    """Bytes sent."""
+    """Bytes sent. In Relay, the sum of what the pods received."""
     seconds: float
     """From the first check to the last resume."""
     longest_pause: float
@@ -355,6 +386,15 @@ class GroupLease(_Model):
     """The attempt that is updating it. If the job is lost meanwhile, these pods are in doubt."""
     adapter_only: bool | None = None
     """Whether that update leaves the weights beneath an adapter alone."""
+
+
+class RelayLease(_Model):
+    update: int
+    """The attempt. If a pod's job is lost meanwhile, that pod is in doubt."""
+    pods: list[str]
+    """Those that have not finished it."""
+    adapter_only: bool | None = None
+    """Whether it leaves the weights beneath an adapter alone."""
 
 
 class ForkLease(_Model):
@@ -396,13 +436,15 @@ class Status(_Model):
     lagging: list[Lagging] = []
     """Up to 20 pods that are behind or in trouble, those with a problem first."""
     history: list[PastUpdate] = []
-    """The last 10 updates of a group, oldest first."""
+    """The last 10 updates, oldest first."""
     attempt: int = 0
     """The number of the last command. Jobs refuse any that is not newer."""
     job: JobLease | None = None
     """Where the job runs."""
     groups: list[GroupLease] = []
     """The process groups, and the ports leased to them."""
+    relays: list[RelayLease] = []
+    """The Relay updates that are running."""
     forks: list[ForkLease] = []
     """The pods that are forking from a seed."""
     conditions: Annotated[list[Condition], Field(json_schema_extra=_keyed_by("type"))] = []

@@ -28,6 +28,7 @@ class Session:
         self.probes = Probes(wake)
         self.notes: dict[str, Notes] = {}
         self.strikes = Strikes()
+        self.zones: dict[str, str] = {}  # by node
         self.warned: set[str] = set()  # containers whose warnings have been posted
         self._invitations: dict[int, Future[dict[str, Problem]] | None] = {}
 

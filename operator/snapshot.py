@@ -6,12 +6,23 @@ from datetime import UTC, datetime
 from functools import cached_property
 from typing import Literal
 
-from weightsync.contract import GroupState, JobAddress, JobState, PartSource, SourceState
+from weightsync.contract import (
+    GroupState,
+    JobAddress,
+    JobState,
+    PartSource,
+    RelayState,
+    SourceState,
+    UpdateOrder,
+    UpdateReport,
+    VersionInfo,
+)
+from weightsync.engines import DRIVERS
 from weightsync.engines.base import EngineFacts, Pulse
 from weightsync.errors import Problem
 from weightsync.operator.pods import BOOT_WEIGHTS, Container, Pod, Record
 from weightsync.operator.publications import Gathering, gather
-from weightsync.operator.resource import Rollout, VersionRef, WeightSync
+from weightsync.operator.resource import RelayLease, Rollout, VersionRef, WeightSync
 
 
 @dataclass(frozen=True)
@@ -33,10 +44,11 @@ class Notes:
     problem: Problem | None = None
     alone: bool = False  # it may be what breaks its groups, so its next one is its own
     refusals: Mapping[str, Problem] = field(default_factory=dict)  # by version stamp
-    waiting_since: float | None = None  # for a group
+    waiting_since: float | None = None  # for a group, or for a wave
     closed_since: float | None = None  # its gate
     last_report: int = 0
     last_broken_group: int = 0
+    relayed: tuple[UpdateReport, ...] = ()  # its last few, until the rest of each wave has ended
 
 
 @dataclass(frozen=True)
@@ -70,6 +82,10 @@ class Replica:
         return self.record.base if self.record else BOOT_WEIGHTS
 
     @property
+    def loads_adapters_from_path(self) -> bool:
+        return DRIVERS[self.rollout.engine].takes_adapters_by == "path"
+
+    @property
     def asleep(self) -> bool:
         return self.probe.problem is not None and self.probe.problem.reason == "EngineAsleep"
 
@@ -82,6 +98,7 @@ class JobView:
     lost: bool = False  # the job in status will not tell how its updates ended
     retiring: bool = False  # it is outdated or in the wrong pod, so it gets no new work
     peers: tuple[Container, ...] = ()  # the trainer's other pods, if it publishes
+    address: JobAddress | None = None
 
 
 @dataclass(frozen=True)
@@ -92,6 +109,10 @@ class Helper:
     port: int = 0
     state: JobState | None = None
     problem: Problem | None = None
+
+    def works_on(self, lease: RelayLease | None) -> bool:
+        """Until a job has been found again, it is taken to be doing what status says."""
+        return bool(self.state.relay.running if self.state else lease and not self.problem)
 
 
 @dataclass(frozen=True)
@@ -146,6 +167,7 @@ class Snapshot:
     forks: Mapping[str, Fork] = field(default_factory=dict)  # these three by pod UID
     checks: Mapping[str, Errand] = field(default_factory=dict)
     rescues: Mapping[str, Errand] = field(default_factory=dict)
+    zones: Mapping[str, str] = field(default_factory=dict)  # by node
 
     @property
     def time(self) -> datetime:
@@ -163,7 +185,64 @@ class Snapshot:
     def group_of(self) -> dict[str, GroupState]:
         return {member.key: group for group in self.groups for member in group.order.members}
 
+    def relay_of(self, key: str) -> RelayState | None:
+        helper = self.helpers.get(key)
+        return helper.state.relay if helper and helper.state else None
+
+    @cached_property
+    def relay_leases(self) -> dict[str, RelayLease]:
+        return {pod: lease for lease in self.resource.status.relays for pod in lease.pods}
+
+    @cached_property
+    def relays(self) -> dict[str, RelayState]:
+        return {e.key: state for e in self.replicas if (state := self.relay_of(e.key))}
+
+    @cached_property
+    def staged(self) -> list[VersionInfo]:
+        """What Relay pods hold. Of two with one name, the later is the newer."""
+        return [*{each: None for state in self.relays.values() for each in state.held}]
+
+    @cached_property
+    def running(self) -> dict[str, UpdateOrder]:
+        """By replica key."""
+        running = {key: group.running for key, group in self.group_of.items() if group.running}
+        return running | {key: each.running for key, each in self.relays.items() if each.running}
+
+    @cached_property
+    def reports(self) -> list[UpdateReport]:
+        """The last of each group, and one for each recent wave that has ended."""
+        waves: dict[int, list[UpdateReport]] = {}
+        for report in (each for replica in self.replicas for each in replica.notes.relayed):
+            waves.setdefault(report.order.attempt, []).append(report)
+        unfinished = {order.attempt for order in self.running.values()}
+        return [group.last for group in self.groups if group.last] + [
+            UpdateReport(
+                reports[0].order,
+                {key: outcome for each in reports for key, outcome in each.outcomes.items()},
+                sum(each.bytes for each in reports),
+                max(each.seconds for each in reports),
+            )
+            for attempt, reports in waves.items()
+            if attempt not in unfinished
+        ]
+
+    @cached_property
+    def freshest(self) -> dict[str, int]:
+        """By rollout, the highest sequence among the replicas that can serve."""
+        highest: dict[str, int] = {}
+        for each in self.replicas:
+            if each.record and each.certain and not (each.asleep or each.probe.silent_since):
+                name = each.rollout.name
+                highest[name] = max(highest.get(name, 0), each.record.sequence)
+        return highest
+
+    def is_relaying(self, replica: Replica) -> bool:
+        lease = self.relay_leases.get(replica.pod.name)
+        return bool(replica.container) and self.helpers.get(replica.key, Helper()).works_on(lease)
+
     def is_updating(self, replica: Replica) -> bool:
+        if self.is_relaying(replica):
+            return True
         if self.job.state is None and not self.job.lost:
             leases = self.resource.status.groups
             return any(lease.update and replica.pod.name in lease.pods for lease in leases)

@@ -14,6 +14,7 @@ from weightsync.operator.resource import (
     Lagging,
     PastUpdate,
     Phase,
+    RelayLease,
     Status,
 )
 from weightsync.operator.snapshot import Helper, Replica, Snapshot
@@ -30,13 +31,14 @@ def next_status(
     job: JobLease | None,
     groups: list[GroupLease],
     forks: Sequence[ForkLease] = (),
+    relays: Sequence[RelayLease] = (),
 ) -> Status:
     before, replicas = snapshot.resource.status, snapshot.replicas
     updated = sum(_is_updated(snapshot, plan, replica) for replica in replicas)
     lagging = [entry for replica in replicas if (entry := _lagging(snapshot, plan, replica))]
     lagging.sort(key=lambda entry: (entry.reason in (None, "EngineStarting"), entry.pod))
-    reports = {each.attempt: each for each in before.history}
-    reports |= {g.last.order.attempt: _past_update(g.last) for g in snapshot.groups if g.last}
+    reports = {each.order.attempt: _past_update(each) for each in snapshot.reports}
+    reports |= {each.attempt: each for each in before.history}
     return Status(
         observed_generation=snapshot.resource.metadata.generation,
         target=plan.versions.target,
@@ -48,6 +50,7 @@ def next_status(
         attempt=attempt,
         job=job,
         groups=groups,
+        relays=list(relays),
         forks=list(forks),
         conditions=conditions_for(snapshot, plan.versions, updated, lagging),
     )
@@ -75,7 +78,7 @@ def _lagging(snapshot: Snapshot, plan: Plan, replica: Replica) -> Lagging | None
     )
     fork = snapshot.forks.get(replica.pod.uid)
     phase: Phase = "Waiting"
-    if snapshot.is_updating(replica) or any(replica in d.members for d in plan.deliver):
+    if snapshot.is_updating(replica) or replica.key in plan.ordered:
         phase = "Updating"
     elif replica.record and replica.record.failed:
         phase = "Failed"

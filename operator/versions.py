@@ -9,13 +9,14 @@ from weightsync.operator.pods import BOOT_WEIGHTS, Record
 from weightsync.operator.resource import BaseRef, VersionRef
 from weightsync.operator.snapshot import Replica, Snapshot
 
+_STRAGGLERS_VERSIONS = 4
 _STRIKES, _FIRST_REST_SECONDS, _LONGEST_REST_SECONDS = 3, 60.0, 1800.0
 
 
 @dataclass(frozen=True)
 class Versions:
     target: VersionRef | None
-    offered: VersionInfo | None  # the target, if the job holds it
+    offered: VersionInfo | None  # the target, if some job holds it
     withheld: Problem | None  # why the target is not being sent for now
     fallback: (
         VersionInfo | None
@@ -23,7 +24,7 @@ class Versions:
     ever_served: bool
     source: SourceOrder  # what the job should be looking for
     bases: dict[str, str] = field(default_factory=dict)  # the digest beneath each adapter, by stamp
-    wholes: dict[str, VersionInfo] = field(default_factory=dict)  # that the job holds, by digest
+    wholes: dict[str, VersionInfo] = field(default_factory=dict)  # that some job holds, by digest
 
 
 def choose_versions(snapshot: Snapshot) -> Versions:
@@ -31,7 +32,7 @@ def choose_versions(snapshot: Snapshot) -> Versions:
     target, served = choose_target(snapshot), _last_served(snapshot)
     offered, fallback = _held(snapshot, target), _held(snapshot, served)
     source = snapshot.source
-    bases = {stamp: base.digest for stamp, base in source.bases.items()} if source else {}
+    bases = {stamp: base.digest for stamp, base in _known_bases(snapshot).items()}
     for info, version in ((fallback, served), (offered, target)):
         if info and version:
             bases[info.stamp] = _base_of(version)
@@ -41,7 +42,8 @@ def choose_versions(snapshot: Snapshot) -> Versions:
             stamp for each in snapshot.replicas if not each.certain for stamp in each.notes.refusals
         }
         fallback = snapshot.source.earlier if snapshot.source else None
-    keep = {each.digest: each.name for each in (current, served, target) if each}
+    keep = {each.digest: each.name for each in needed_by_stragglers(snapshot)}
+    keep |= {each.digest: each.name for each in (current, served, target) if each}
     keep |= {each.base.digest: each.base.name for each in (current, target) if each and each.base}
     return Versions(
         target=target,
@@ -53,8 +55,29 @@ def choose_versions(snapshot: Snapshot) -> Versions:
             spec.source.path, spec.pinned, keep, sorted(refused), spec.source.config
         ),
         bases=bases,
-        wholes={each.digest: each for each in source.held if not each.adapter} if source else {},
+        wholes={
+            each.digest: each
+            for each in [*snapshot.staged, *(source.held if source else ())]
+            if not each.adapter
+        },
     )
+
+
+def needed_by_stragglers(snapshot: Snapshot) -> list[VersionInfo]:
+    """What Relay pods are getting, or will need a delta from. Pods that have little come first."""
+    needed: dict[VersionInfo | None, None] = {}
+    live = {each.key for each in snapshot.replicas if not each.probe.problem}
+    for key, state in sorted(snapshot.relays.items(), key=lambda item: len(item[1].held)):
+        running = [state.running.base, state.running.version] if state.running else []
+        needed |= dict.fromkeys([*running, *state.held[-1:]] if key in live else [])
+    return [each for each in needed if each][:_STRAGGLERS_VERSIONS]
+
+
+def _known_bases(snapshot: Snapshot) -> dict[str, VersionInfo]:
+    staged = {
+        stamp: each for state in snapshot.relays.values() for stamp, each in state.bases.items()
+    }
+    return staged | (snapshot.source.bases if snapshot.source else {})
 
 
 def wanted_by(snapshot: Snapshot, versions: Versions, replica: Replica) -> Want | None:
@@ -70,7 +93,10 @@ def wanted_by(snapshot: Snapshot, versions: Versions, replica: Replica) -> Want 
         if version and not refusal_of(versions, replica, version):
             base = versions.bases.get(version.stamp, BOOT_WEIGHTS)
             lacks_base = version.adapter and base != replica.base
-            return Want(version, versions.wholes[base] if lacks_base else None)
+            want = Want(version, versions.wholes[base] if lacks_base else None)
+            sent = [None, *_sourced(snapshot)]
+            if replica.rollout.relays or (want.version in sent and want.base in sent):
+                return want
     return None
 
 
@@ -88,13 +114,14 @@ def refusal_of(versions: Versions, replica: Replica, version: VersionInfo | None
 
 def choose_target(snapshot: Snapshot) -> VersionRef | None:
     target, source = snapshot.resource.status.target, snapshot.source
-    if snapshot.resource.spec.suspend or not (source and (chosen := source.chosen)):
+    chosen = (source and source.chosen) or _retained(snapshot)
+    if snapshot.resource.spec.suspend or not chosen:
         return target
     base: VersionInfo | VersionRef | BaseRef | None = None
-    if chosen.adapter and not (base := source.bases.get(chosen.stamp)) and target:
+    if chosen.adapter and not (base := _known_bases(snapshot).get(chosen.stamp)) and target:
         # With no whole step before it, an adapter goes on the last whole target.
         base = target.base if target.adapter else target
-        base = None if base and base.name in source.merged else base
+        base = None if base and source and base.name in source.merged else base
     new = VersionRef(
         name=chosen.name,
         digest=chosen.digest,
@@ -103,6 +130,14 @@ def choose_target(snapshot: Snapshot) -> VersionRef | None:
         base=BaseRef(name=base.name, digest=base.digest) if base else None,
     )
     return target if new == target else new.model_copy(update={"sequence": new.sequence + 1})
+
+
+def _retained(snapshot: Snapshot) -> VersionInfo | None:
+    """The pinned version, if only pods hold it."""
+    pinned, target = snapshot.resource.spec.pinned, snapshot.resource.status.target
+    if snapshot.looking or (target and target.name == pinned):
+        return None
+    return next((each for each in reversed(snapshot.staged) if each.name == pinned), None)
 
 
 def _base_of(version: VersionRef | Record) -> str:
@@ -116,11 +151,13 @@ def _last_served(snapshot: Snapshot) -> VersionRef | Record | None:
     return max(records, key=lambda r: r.attempt) if records else snapshot.resource.status.current
 
 
+def _sourced(snapshot: Snapshot) -> list[VersionInfo | None]:
+    return [snapshot.source.chosen, *reversed(snapshot.source.held)] if snapshot.source else []
+
+
 def _held(snapshot: Snapshot, version: VersionRef | Record | None) -> VersionInfo | None:
-    if not (source := snapshot.source) or not version:
-        return None
-    for info in [source.chosen, *reversed(source.held)]:
-        if info and (info.name, info.digest) == (version.name, version.digest):
+    for info in [*_sourced(snapshot), *reversed(snapshot.staged)]:
+        if info and version and (info.name, info.digest) == (version.name, version.digest):
             return info
     return None
 

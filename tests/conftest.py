@@ -7,6 +7,7 @@ from hypothesis import settings
 
 from hack import lab
 
+pytest_plugins = ["tests.relay.fixtures"]
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_PROGRESS_BARS="1")

@@ -4,6 +4,7 @@ import errno
 import importlib.util
 import logging
 import os
+import shutil
 import socket
 import sys
 import threading
@@ -14,7 +15,7 @@ from weightsync import contract, publishing
 from weightsync.contract import JobIdentity, LaunchReply
 from weightsync.errors import Reason, SyncError
 
-_NEEDED = ("torch", "numpy", "requests")
+_NEEDED = ("numpy", "requests")
 
 
 def launch(request: bytes) -> None:
@@ -49,6 +50,7 @@ def _start(identity: JobIdentity) -> JobIdentity | None:
         raise SyncError("JobLaunchFailed", f"{sys.executable} cannot import {', '.join(missing)}")
     from weightsync.torchjobs.job import Job
     from weightsync.torchjobs.server import JobServer
+    from weightsync.torchjobs.staging import scratch_folder
 
     try:
         server = JobServer(identity)
@@ -74,6 +76,8 @@ def _start(identity: JobIdentity) -> JobIdentity | None:
     threading.Thread(target=_answer_door, args=(door, identity), daemon=True).start()
     logging.info("Job started on port %d", identity.port)
     server.job.stopped.wait()
+    with suppress(OSError):
+        shutil.rmtree(scratch_folder())
     logging.info("Job stopped")
     time.sleep(0.1)  # lets the reply to the stop command out
     os._exit(0)  # senders follow when their pipes close

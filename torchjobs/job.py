@@ -3,24 +3,31 @@
 import logging
 import threading
 from collections import OrderedDict
+from collections.abc import Mapping
 
 from weightsync.contract import (
     Assembly,
     ForkOrder,
     GroupOrder,
     JobState,
+    RelayOrder,
     SourceOrder,
     SourceState,
     UpdateOrder,
+    VersionInfo,
 )
 from weightsync.engines import DRIVERS
 from weightsync.errors import Problem, SyncError
+from weightsync.store import Version
 from weightsync.torchjobs.fork import Fork
 from weightsync.torchjobs.groups import Group
 from weightsync.torchjobs.inbox import Inbox, Part
 from weightsync.torchjobs.published_source import PublishedSource
 from weightsync.torchjobs.readback import Predictor
 from weightsync.torchjobs.receiver import Cargo, Receiver
+from weightsync.torchjobs.relay.agent import Agent
+from weightsync.torchjobs.relay.origin import Origin
+from weightsync.torchjobs.relay.stream import Holder
 from weightsync.torchjobs.source import FolderSource, describe
 from weightsync.torchjobs.staging import Stage
 
@@ -45,6 +52,8 @@ class Job:
         self._source_order: SourceOrder | None = None
         self._source_state: SourceState | None = None
         self._scan_now = threading.Event()
+        self._agent = Agent(self._changed, self._lock, self.stopped)
+        self._origin = Origin(self._versions)
         threading.Thread(target=self._watch_source, daemon=True).start()
 
     def state(self, after: int = -1, wait: float = 0) -> JobState:
@@ -63,6 +72,7 @@ class Job:
                 self.inbox.parts,
                 self.inbox.stamp,
                 self._assembly[0].mark if self._assembly else None,
+                self._agent.state,
             )
 
     def follow(self, order: SourceOrder) -> None:
@@ -114,6 +124,15 @@ class Job:
             )
             self._groups[order.group].update(order, cargo)
 
+    def relay(self, order: RelayOrder) -> None:
+        with self._lock:
+            self._accept(order.update.attempt)
+            self._agent.start(order)
+
+    @property
+    def holder(self) -> Holder:
+        return self._origin if self._source_order else self._agent.depot
+
     def drained(self, attempt: int) -> None:
         with self._lock:
             for group in self._groups.values():
@@ -145,6 +164,9 @@ class Job:
             self.inbox.close()
             self.stopped.set()
 
+    def _versions(self) -> Mapping[VersionInfo, Version]:
+        return self._source.versions()
+
     def _accept(self, attempt: int) -> None:
         if self.stopped.is_set() or attempt <= self._attempt:
             raise SyncError("CommandRefused", f"attempt {attempt} is out of date")
@@ -166,6 +188,7 @@ class Job:
             order, assembly = self._source_order, self._assembly
         if order:
             state = self._scan(order, assembly)
+            self._origin.anticipate(state.chosen)
             with self._lock:
                 if assembly or state != self._source_state:
                     self._source_state = state

@@ -30,6 +30,9 @@ class PublishedSource:
     def get(self, info: VersionInfo) -> Version | None:
         return self._held.get(info)
 
+    def versions(self) -> Mapping[VersionInfo, Version]:
+        return self._held
+
     def add(self, assembly: Assembly, own: Mapping[str, Part]) -> None:
         mark, first, self._trouble = assembly.mark, assembly.sources[0].part, None
         try:

@@ -50,7 +50,7 @@ class Receiver:
     def __init__(self, member: Member, engine: Engine) -> None:
         self.member, self.engine = member, engine
         self.proven = False  # its last update, in its present group, went through
-        self.may_hold_adapter = True
+        self.may_hold_adapter, self.resumed_at = True, 0.0
         self.rehearsed: set[frozenset[TensorSpec]] = set()
         self._model: tuple[Blueprint, Verifier] | None = None
         self._loaded: Manifest | None = None
@@ -88,15 +88,10 @@ class Receiver:
 
     def pause(self, order: UpdateOrder, admission: Admission, deadline: float) -> None:
         if admission.dropping:
-            self._mark_torn(admission)
+            self.mark_torn(admission)
         self.engine.pause(order.in_flight, remaining(deadline), admission.dropping)
 
-    def begin(self, admission: Admission, deadline: float) -> None:
-        self._mark_torn(admission)
-        if admission.placement:
-            self.engine.begin(remaining(deadline))
-
-    def _mark_torn(self, admission: Admission) -> None:
+    def mark_torn(self, admission: Admission) -> None:
         self.engine.set_label(HALF_LOADED if admission.placement else ADAPTER_HALF_LOADED)
 
     def verify(self, predictor: Predictor, placement: Placement, deadline: float) -> Evidence:
@@ -114,6 +109,7 @@ class Receiver:
     def resume(self, label: str) -> Pulse:
         self.engine.set_label(label)
         self.engine.resume()
+        self.resumed_at = time.monotonic()
         if (pulse := self.engine.pulse()).paused or pulse.label not in (label, None):
             raise SyncError("EngineError", f"{self.member.url} did not resume on {label}")
         self.proven = True

@@ -17,9 +17,11 @@ from weightsync.contract import (
     Briefing,
     ForkOrder,
     GroupOrder,
+    JobAddress,
     JobIdentity,
     JobState,
     Ranges,
+    RelayOrder,
     SourceOrder,
     UpdateOrder,
 )
@@ -30,6 +32,7 @@ from weightsync.stored import StoredTensor
 from weightsync.torchjobs import fork
 from weightsync.torchjobs.inbox import Part
 from weightsync.torchjobs.job import Job
+from weightsync.torchjobs.relay import stream
 
 _LONGEST_POLL_SECONDS = 60
 _MAX_ADAPTER_BYTES, _MAX_FORK_BYTES = 64 << 30, 64 << 10
@@ -58,18 +61,29 @@ class _Success:
 class _Handler(BaseHTTPRequestHandler):
     server: JobServer
     timeout = 30
+    disable_nagle_algorithm = True
 
     def _handle(self) -> None:
         identity = self.server.identity
         given = f"{self.headers.get('Authorization')} {self.headers.get(contract.OWNER_HEADER)}"
         forking = self.command == "POST" and self.path in (fork.OPEN, fork.SEND)
+        relaying = re.fullmatch(r"/relay/([0-9a-f]{64})/([0-9]{1,18})", self.path)
+        own = JobAddress("", identity.owner, identity.token)
+        token = own.for_peers().token if relaying else own.token
         if not forking and not hmac.compare_digest(
-            given.encode(), f"Bearer {identity.token} {identity.owner}".encode()
+            given.encode(), f"Bearer {token} {identity.owner}".encode()
         ):
             self._reply(HTTPStatus.UNAUTHORIZED, Problem("CommandRefused", "wrong token or owner"))
             return
         try:
             route = f"{self.command} {self.path}"
+            if relaying:
+                request = self.rfile.read(self._length(stream.MAX_REQUEST_BYTES))
+                frames = stream.answer(
+                    self.server.job.holder, relaying[1], int(relaying[2]), request
+                )
+                self._send(HTTPStatus.OK, None, frames)
+                return
             if asked := re.fullmatch(r"/parts/([\w-]+)/(.+)", self.path):
                 self._serve_part(self.server.job.inbox.part(asked[1]), asked[2])
                 return
@@ -132,6 +146,8 @@ class _Handler(BaseHTTPRequestHandler):
             job.form(contract.decode(GroupOrder, body))
         elif route == "POST /updates":
             job.update(contract.decode(UpdateOrder, body))
+        elif route == "POST /relays":
+            job.relay(contract.decode(RelayOrder, body))
         elif update := re.fullmatch(r"POST /updates/(\d+)/drained", route):
             job.drained(int(update[1]))
         elif route.startswith("POST /adapter/"):
@@ -152,15 +168,18 @@ class _Handler(BaseHTTPRequestHandler):
         body = contract.encode(message)
         self._send(status, len(body), [body])
 
-    def _send(self, status: HTTPStatus, length: int, blocks: Iterable[bytes | memoryview]) -> None:
+    def _send(
+        self, status: HTTPStatus, length: int | None, blocks: Iterable[bytes | memoryview]
+    ) -> None:
         try:
             self.send_response(status)
             self.send_header("Content-Type", "application/json")
-            self.send_header("Content-Length", str(length))
+            if length is not None:
+                self.send_header("Content-Length", str(length))
             self.end_headers()
             for block in blocks:
                 self.wfile.write(block)
-        except OSError:  # the operator restarted during a long poll
+        except OSError:  # the operator restarted during a long poll, or a peer moved on
             self.close_connection = True
 
     def log_message(self, format: str, *args: object) -> None:

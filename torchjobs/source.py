@@ -6,7 +6,7 @@ import logging
 import os
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,9 +36,12 @@ _RETRY_SECONDS = 30.0  # for an invalid checkpoint, which may have taken long to
 _Listing = dict[str, tuple[int, int, int]]  # file name to inode, size and time of change
 
 
+def stamp_of(name: str, digest: str, config: object) -> str:
+    return hashlib.sha256(json.dumps([name, digest, config], sort_keys=True).encode()).hexdigest()
+
+
 def describe(version: Version) -> VersionInfo:
-    identity = json.dumps([version.name, version.digest, version.manifest.config], sort_keys=True)
-    stamp = hashlib.sha256(identity.encode()).hexdigest()
+    stamp = stamp_of(version.name, version.digest, version.manifest.config)
     return VersionInfo(version.name, version.digest, stamp, version.manifest.is_adapter)
 
 
@@ -66,6 +69,9 @@ class FolderSource:
 
     def get(self, info: VersionInfo) -> Version | None:
         return self._held.get(info)
+
+    def versions(self) -> Mapping[VersionInfo, Version]:
+        return self._held
 
     def scan(self, order: SourceOrder) -> SourceState:
         chosen, candidates = None, []

@@ -108,7 +108,7 @@ class Stage:
         with self._lock:
             if not (self._pending and self._pending.digest == digest):
                 raise SyncError("CommandRefused", "that adapter is not staged")
-            link, path = self._pending.folder / "next", _root() / "adapter"
+            link, path = self._pending.folder / "next", scratch_folder() / "adapter"
             link.symlink_to(self._pending.folder)
             link.replace(path)
             if self._current:
@@ -117,10 +117,10 @@ class Stage:
 
     def clear(self) -> None:
         if self._current or self._pending:
-            shutil.rmtree(_root(), ignore_errors=True)
+            shutil.rmtree(scratch_folder(), ignore_errors=True)
 
 
-def _root() -> Path:
+def scratch_folder() -> Path:
     """Containers may share a temporary folder, so the name has the mount namespace in it."""
     root = Path(tempfile.gettempdir(), f"weightsync-{os.stat('/proc/self/ns/mnt').st_ino}")
     root.mkdir(mode=0o700, exist_ok=True)
@@ -136,7 +136,7 @@ def _blocks(stream: BufferedIOBase, length: int) -> Iterator[bytes]:
 
 
 def _write(order: StageOrder, blocks: Iterator[bytes]) -> _Staged:
-    folder = Path(tempfile.mkdtemp(dir=_root()))
+    folder = Path(tempfile.mkdtemp(dir=scratch_folder()))
     staged = _Staged(order.digest, folder, os.fdopen(os.memfd_create("adapter"), "wb"))
     try:
         staged.memory.writelines(blocks)

@@ -6,11 +6,12 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from weightsync.contract import Evidence, Outcome, Result, UpdateOrder, UpdateReport
 from weightsync.engines.base import Parcel
 from weightsync.errors import Problem, SyncError
+from weightsync.manifest import TensorSpec
 from weightsync.store import Progress, Version, no_progress
 from weightsync.torchjobs import shipments, staging
 from weightsync.torchjobs.receiver import Admission, Cargo, Receiver, remaining
@@ -36,6 +37,16 @@ def for_each(
     return values, problems
 
 
+class Handover(Protocol):
+    """Loads whole weights that lie beside the engine, in place of a broadcast."""
+
+    def prepare(self, version: Version, tensors: Sequence[TensorSpec]) -> None: ...
+
+    def load(self, deadline: float) -> None: ...
+
+    def close(self) -> None: ...
+
+
 class Update:
     """`sender` may be None if nothing is broadcast. `drain` returns once traffic has stopped."""
 
@@ -47,7 +58,9 @@ class Update:
         receivers: Sequence[Receiver],
         progress: Progress = no_progress,
         drain: Callable[[float], None] = lambda timeout: None,
+        handover: Handover | None = None,
     ) -> None:
+        self._handover = handover
         self._order, self._cargo, self._receivers, self._drain = order, cargo, receivers, drain
         self._started = time.monotonic()
         self._deadline = self._started + order.timeout
@@ -91,7 +104,7 @@ class Update:
             problems = self._transfer.run(receivers, self._weights)
 
         def complete(receiver: Receiver) -> Outcome:
-            return replace(self._complete(receiver), pause_seconds=time.monotonic() - paused_at)
+            return replace(self._complete(receiver), pause_seconds=receiver.resumed_at - paused_at)
 
         outcomes, later = for_each([each for each in receivers if each not in problems], complete)
         return outcomes | {each: _failed(problem) for each, problem in (problems | later).items()}
@@ -115,6 +128,8 @@ class Update:
                 ranks = sum(receiver.member.world_size for receiver in self._receivers)
                 fillers = self._admissions[self._receivers[0]].fillers
                 self._pickled = shipments.pickled(adapter, fillers, ranks)
+            if whole and self._handover:
+                self._handover.prepare(whole, tensors)
             if whole and self._transfer:
                 group = self._transfer.group
                 self._weights = shipments.of_weights(whole.checkpoint.tensors, tensors, group)
@@ -143,7 +158,9 @@ class Update:
         }
 
     def _begin(self, receiver: Receiver) -> None:
-        receiver.begin(self._admissions[receiver], self._deadline)
+        receiver.mark_torn(self._admissions[receiver])
+        if self._weights:
+            receiver.engine.begin(remaining(self._deadline))
         if self._rehearsal and self._weights:
             self._rehearsal.try_weights(self._weights)
 
@@ -152,7 +169,10 @@ class Update:
         engine, admission, cargo = receiver.engine, self._admissions[receiver], self._cargo
         evidence: Evidence = "Labelled"
         if cargo.predictor and admission.placement:
-            engine.finish(remaining(self._deadline))
+            if self._handover:
+                self._handover.load(self._deadline)
+            else:
+                engine.finish(remaining(self._deadline))
             evidence = receiver.verify(cargo.predictor, admission.placement, self._deadline)
             stale = admission.has_lora and receiver.may_hold_adapter and not cargo.adapter
             if self._rehearsal and stale:

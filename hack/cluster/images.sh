@@ -43,6 +43,6 @@ image trainer:lab python3 "${cpu[@]}" "PATH=$RUNTIME/vllm/bin:/usr/bin"
 image publisher:lab python3 "${cpu[@]}" "PATH=$RUNTIME/vllm/bin:/usr/bin" "PYTHONPATH=$RUNTIME/trainer"
 image sglang:lab "python3 -m sglang.launch_server" "${cpu[@]}" "PATH=$RUNTIME/sglang/1.0.1/bin:/usr/bin"
 image swift:lab "swift rollout" "${cpu[@]}" "PATH=$RUNTIME/swift/bin:/usr/bin"
-image double:lab "$RUNTIME/from-wheel/bin/python -m double" "${cpu[@]}" "PYTHONPATH=$RUNTIME" PATH=/usr/bin
+image double:lab "python3 -m double" "${cpu[@]}" "PYTHONPATH=$RUNTIME" "PATH=$RUNTIME/from-wheel/bin:/usr/bin"
 image weightsync:wheel weightsync "PATH=$RUNTIME/operator/bin:/usr/bin"
 image weightsync:git weightsync "PATH=$RUNTIME/from-git/bin:/usr/bin"

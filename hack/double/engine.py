@@ -8,6 +8,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file
 
 from weightsync.manifest import TensorSpec
 from weightsync.packing import pack
@@ -23,7 +24,8 @@ class Engine:
 
     `faults` maps a route to `error`, `hang`, `absent` or a number of seconds to wait. For
     `update_weights` there are also `ignore`, `corrupt`, `break` and `freeze`; the last two strike
-    at the third bucket. `reset_prefix_cache` can `decline`.
+    at the third bucket. `reload_weights` has those but `corrupt`.
+    `reset_prefix_cache` can `decline`. `thaw` ends all hangs.
     """
 
     def __init__(self, folder: Path, release: str = "0.35.0", backend: str | None = "nccl"):
@@ -66,7 +68,9 @@ class Engine:
         }
         return {"vllm_config": config, "vllm_env": {}}
 
-    def route_collective_rpc(self, method, args=()):
+    def route_collective_rpc(self, method, args=(), kwargs=None):
+        if method == "reload_weights":
+            return self._reload(Path(kwargs["weights_path"]), self.faults.get(method))
         if method == "bare_receive":
             if self._scratch is None:
                 self._scratch = torch.zeros(int(args[0]), dtype=torch.uint8, device=self.device)
@@ -142,6 +146,15 @@ class Engine:
         self.updating = False  # a failure closes the update
         self._load(specs, self.faults.get("update_weights"))
         self.updating = True
+
+    def _reload(self, folder: Path, fault: object) -> None:
+        self.calls.append("reload_weights")
+        for index, (name, tensor) in enumerate(load_file(folder / "model.safetensors").items()):
+            if index == 2 and fault in ("break", "freeze"):
+                self.thaw.wait(None if fault == "freeze" else 0)
+                raise RuntimeError("planted fault at the third tensor")
+            if fault != "ignore" and not name.startswith("mtp."):
+                self.model.tensors[name].copy_(tensor)
 
     def _load(self, specs: dict[str, TensorSpec], fault: object) -> None:
         packing = "aligned" if self.release.startswith("0.35") else "unpadded"

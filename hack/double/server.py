@@ -25,6 +25,8 @@ class _Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
         if route == "double" and self.command == "POST":
             engine.faults = body
+            if body.get("thaw"):
+                engine.thaw.set()
         try:
             status, reply = 200, engine.calls if route == "double" else engine.handle(route, body)
         except Exception as error:  # noqa: BLE001 - vLLM answers 500 to whatever a worker raises

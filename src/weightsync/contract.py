@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import hmac
 import json
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
@@ -135,6 +136,11 @@ class JobAddress:
     def headers(self) -> dict[str, str]:
         return {"Authorization": f"Bearer {self.token}", OWNER_HEADER: self.owner}
 
+    def for_peers(self) -> "JobAddress":
+        """With a token that opens only the route for versions."""
+        token = hmac.new(self.token.encode(), b"peer", "sha256").hexdigest()
+        return JobAddress(self.url, self.owner, token)
+
 
 @dataclass(frozen=True)
 class Briefing:
@@ -179,6 +185,7 @@ class UpdateOrder:
     adapter_name: str = "default"
     old_adapter_names: list[str] = field(default_factory=list)
     stagers: dict[str, JobAddress] = field(default_factory=dict)  # by member key
+    sequence: int = 0  # the version's
 
     @property
     def whole(self) -> VersionInfo | None:
@@ -221,6 +228,43 @@ class GroupState:
 
 
 @dataclass(frozen=True)
+class Route:
+    """Where one stripe of a version's chunks comes from."""
+
+    parents: list[JobAddress]  # in the order in which to try them
+    depth: int
+
+
+@dataclass(frozen=True)
+class RelayOrder:
+    """For the job beside one engine. The pods that are ordered together share an attempt."""
+
+    update: UpdateOrder
+    engine: str
+    member: Member
+    routes: list[Route]
+    retain: int
+    bucket_bytes: int
+    keep: list[str] = field(default_factory=list)  # stamps that pods which are behind still need
+    beneath: VersionInfo | None = None  # an adapter's base, whether or not the engine lacks it
+    staging_dir: str | None = None
+    load: bool = True  # if not, it is only staged
+
+    @property
+    def versions(self) -> list[VersionInfo]:
+        return [each for each in (self.update.base, self.update.version) if each]
+
+
+@dataclass(frozen=True)
+class RelayState:
+    held: list[VersionInfo] = field(default_factory=list)  # in the order of staging
+    bases: dict[str, VersionInfo] = field(default_factory=dict)  # by an adapter's stamp
+    running: UpdateOrder | None = None
+    loading: bool = False
+    last: UpdateReport | None = None
+
+
+@dataclass(frozen=True)
 class ForkOrder:
     """For the job beside a seed: which new pod may copy its weights, and over which ports."""
 
@@ -250,7 +294,8 @@ class JobState:
     parts: list[PartInfo] = field(default_factory=list)
     briefing: str = ""  # the stamp of the last
     assembling: Mark | None = None
+    relay: RelayState = RelayState()
 
     @property
     def busy(self) -> bool:
-        return any(group.phase == "Updating" for group in self.groups)
+        return self.relay.loading or any(group.phase == "Updating" for group in self.groups)

@@ -30,6 +30,7 @@ Reason = Literal[
     "UpdateInterrupted",
     "WeightsReplaced",
     "InsufficientMemory",
+    "StagingFailed",
     "PortTaken",
     "NoFreePort",
     "JobLaunchFailed",

@@ -27,12 +27,12 @@ def signal_in(namespace, pod, marker, number):
 
 
 class Fleet:
-    def __init__(self, namespace, models):
+    def __init__(self, namespace, models, boot="boot"):
         self.namespace, self.models = namespace, models
         self.shared = LAB / "state" / "volumes" / namespace
         self.run = self.shared / "run"
         self.run.mkdir(parents=True)
-        self._place(models / "boot", self.shared / "boot")
+        self._place(models / boot, self.shared / "boot")
 
     def kubectl(self, *arguments, **options):
         return kubectl("-n", self.namespace, *arguments, **options)

@@ -19,8 +19,9 @@ def _rollout(fleet, engine, arguments, environment=(), **fields):
     return {"name": engine, "engine": engine, "deployment": deployment, **fields}
 
 
-def vllm(fleet, *flags):
-    flags = ("--dtype=float32", "--skip-tokenizer-init", *lab.WEIGHT_TRANSFER, *flags)
+def vllm(fleet, *flags, broadcast=True):
+    transfer = lab.WEIGHT_TRANSFER if broadcast else ()
+    flags = ("--dtype=float32", "--skip-tokenizer-init", *transfer, *flags)
     environment = [{"name": "VLLM_ALLOW_RUNTIME_LORA_UPDATING", "value": "1"}]
     return _rollout(
         fleet, "vllm", lab.vllm_command(_BOOT, _EVERYWHERE, 8000, *flags)[2:], environment

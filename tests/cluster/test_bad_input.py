@@ -117,14 +117,14 @@ def test_selectors_consent_and_cleaning_up_after_adopted_pods(fleet):
     assert calls_to(left).count("shutdown_weight_transfer_engine") == 2
 
 
-def test_a_trainer_with_no_torch_and_a_template_that_is_wrong(fleet):
+def test_a_trainer_with_no_numpy_and_a_template_that_is_wrong(fleet):
     bare = fleet.pod_spec(
         "trainer",
         command=["/usr/bin/python3", "-c", "import signal; signal.pause()"],
         env=[{"name": "PATH", "value": "/usr/bin"}],
     )
     fleet.apply(replicas=0, trainer={"deployment": {"template": {"spec": bare}}})
-    fleet.wait_for("Stalled", "JobLaunchFailed", "/usr/bin/python3 cannot import torch")
+    fleet.wait_for("Stalled", "JobLaunchFailed", "/usr/bin/python3 cannot import numpy")
     fleet.apply(rollout={"deployment": {"template": {"spec": {"containers": [{"name": "x"}]}}}})
     fleet.wait_for("Stalled", "DeploymentRejected", "image: Required value")
     fleet.apply(rollout={"deployment": {"template": {"containers": []}}})

@@ -67,6 +67,11 @@ def test_defaults_are_filled_in():
             {"rollouts": [{**ROLLOUT, "engine": "sglang", "strategy": {"inFlight": "Drain"}}]},
             "no Drain",
         ),
+        (
+            {"rollouts": [{**ROLLOUT, "engine": "swift", "transfer": {"mode": "Relay"}}]},
+            "only the Broadcast mode",
+        ),
+        ({"rollouts": [{**ROLLOUT, "transfer": {"stagingDir": "/disk"}}]}, "goes with mode: Relay"),
         ({"rollouts": [ROLLOUT, ROLLOUT]}, "Duplicate value"),
         ({"rollouts": [{**ROLLOUT, "name": "trainer"}]}, "the trainer's"),
         ({"rollouts": [{**ROLLOUT, "transfer": {"bucketSize": "1"}}]}, "between 1Ki and 16Gi"),

@@ -50,11 +50,8 @@ def test_vllm_and_sglang_are_updated_and_a_new_sglang_forks(fleet, models):
     assert KEY not in logs + json.dumps([fleet.resource(), fleet.events(), fleet.pods("sglang")])
 
 
-@pytest.mark.parametrize(
-    "engines",
-    [["vllm", "swift"], pytest.param(["sglang"], marks=pytest.mark.extended)],
-    ids="-".join,
-)
+@pytest.mark.extended
+@pytest.mark.parametrize("engines", [["vllm", "swift"], ["sglang"]], ids="-".join)
 def test_late_pods_get_base_and_adapter_and_then_only_adapters_move(
     fleet, models, adapters, engines
 ):

@@ -36,5 +36,5 @@ def test_the_bundle_is_small_and_written_for_python_3_10():
     assert len(bundle()) < 1 << 20
     archive = zipfile.ZipFile(io.BytesIO(bundle()))
     assert not [name for name in archive.namelist() if re.search("/(operator|cli)/", name)]
-    for source in [BOOTSTRAP, *map(archive.read, archive.namelist())]:
+    for source in [BOOTSTRAP, *(archive.read(n) for n in archive.namelist() if n.endswith(".py"))]:
         ast.parse(source, feature_version=(3, 10))

@@ -5,13 +5,12 @@ import pytest
 from tests.engines.subject import PROMPT, Subject
 from tests.models import altered, greedy_tokens, save_mixture, version_of
 
-pytestmark = [pytest.mark.engine, pytest.mark.usefixtures("on_cpu")]
+pytestmark = [pytest.mark.engine, pytest.mark.extended, pytest.mark.usefixtures("on_cpu")]
 EXPERT = "model.layers.1.mlp.experts.3.up_proj.weight"
 END = 2  # ms-swift stops at this token, whatever it is asked
-EXTENDED = [pytest.param(kind, marks=pytest.mark.extended) for kind in ("sglang", "swift")]
 
 
-@pytest.mark.parametrize("kind", ["vllm", *EXTENDED])
+@pytest.mark.parametrize("kind", ["vllm", "sglang", "swift"])
 def test_a_then_b_then_a_and_never_without_an_expert(kind, start_any, tmp_path):
     def truth(folder):
         tokens = greedy_tokens(folder, PROMPT, 12)

@@ -4,6 +4,7 @@ import pytest
 
 from hack import lab
 from tests.engines.subject import PROMPT, Subject
+from tests.engines.test_relay import assert_takes_relays
 from tests.models import K_PROJ, altered, greedy_tokens, version_of
 from weightsync.errors import SyncError
 
@@ -34,7 +35,7 @@ def start(request, start_vllm, start_sglang, models):
     return lambda **options: (request.param, starting(**options))
 
 
-def test_a_then_b_then_a_and_a_refusal(start, models, tmp_path):
+def test_a_then_b_then_a_and_a_refusal(start, hire, models, tmp_path):
     release, server = start(lora=False)
     with server as url, (engine := Subject(release, url, EVIDENCE[release])).pushing() as push:
         cut = altered(models / "a", tmp_path / "cut", lambda tensors: tensors.pop(K_PROJ))
@@ -44,6 +45,7 @@ def test_a_then_b_then_a_and_a_refusal(start, models, tmp_path):
             outcome = push.update(version_of(models / name)).outcomes[url]
             assert (outcome.problem, outcome.evidence) == (None, engine.evidence)
             engine.assert_serves(models / name)
+        assert_takes_relays(engine, hire, models / "b", tmp_path)
 
 
 def test_weights_and_adapters_with_lora_on(start, models, adapters):

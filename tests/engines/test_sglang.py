@@ -7,6 +7,7 @@ import pytest
 
 from hack import lab
 from tests.engines.subject import KEY, Subject
+from tests.engines.test_relay import assert_takes_relays
 from tests.models import save_llama, version_of
 from weightsync.engines.sglang import Sglang
 from weightsync.errors import SyncError
@@ -37,7 +38,8 @@ def test_push_needs_no_gpu_and_takes_the_key_as_echo_wrote_it(sglang, models):
     Subject("sglang", sglang).assert_serves(models / "a")
 
 
-def test_qwen2_on_two_ranks(start_sglang, tmp_path):
+@pytest.mark.extended
+def test_qwen2_on_two_ranks(start_sglang, hire, tmp_path):
     settings = {
         "family": "qwen2",
         "num_key_value_heads": 2,
@@ -48,3 +50,4 @@ def test_qwen2_on_two_ranks(start_sglang, tmp_path):
     two_cpu_ranks = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1", "SGLANG_NCCL_SO_PATH": "none"}
     with start_sglang("sglang/1.0.1", boot, "--tp-size=2", **two_cpu_ranks) as url:
         Subject("sglang_tp2", url).load(newer)
+        assert_takes_relays(Subject("sglang_tp2", url), hire, boot, tmp_path)

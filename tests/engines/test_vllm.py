@@ -83,6 +83,7 @@ def test_a_sleeping_engine_is_left_alone_until_it_is_woken(vllm, models, level):
     engine.assert_serves(models / "b")
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("flags", "dev_mode", "message"),
     [((), "1", "--weight-transfer-config"), (lab.WEIGHT_TRANSFER, "0", "VLLM_SERVER_DEV_MODE=1")],

@@ -20,7 +20,7 @@ def job(on_cpu, monkeypatch, tmp_path):
     with JobServer(identity) as server:
         server.job = Job()
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-        client = JobClient(CONTAINER, identity, lambda: None)
+        client = JobClient(CONTAINER, identity, lambda delay: None)
         yield client
         for group in client.state().groups:
             client.close(group.order.attempt)

@@ -29,7 +29,7 @@ def reaches(job, phase):
 
 @pytest.mark.parametrize("wrong", [{"token": "guess"}, {"owner": "another resource"}])
 def test_commands_need_the_token_and_the_owner(job, wrong):
-    stranger = JobClient(CONTAINER, dataclasses.replace(job.identity, **wrong), lambda: None)
+    stranger = JobClient(CONTAINER, dataclasses.replace(job.identity, **wrong), lambda delay: None)
     for command in (stranger.state, stranger.stop):
         with pytest.raises(JobGoneError, match="401"):
             command()

@@ -17,6 +17,8 @@ rules:
   - {apiGroups: [""], resources: [pods/exec], verbs: [get, create]}
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
+  # For the zones of Relay pods.
+  - {apiGroups: [""], resources: [nodes], verbs: [get]}
   # For apiKeySecretRef. The operator uses only Secrets that opt in, and can list none.
   - {apiGroups: [""], resources: [secrets], verbs: [get]}
   - {apiGroups: [apps], resources: [deployments], verbs: [get, list, create, patch, delete]}

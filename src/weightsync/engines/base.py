@@ -93,13 +93,14 @@ class Engine(ABC):
     can_pause: ClassVar[bool] = True
     hides_errors: ClassVar[bool] = False  # a load that fails looks like one that worked
     takes_adapters_by: ClassVar[Literal["path", "pickle", "broadcast"]]
+    takes_staged_weights_by: ClassVar[Literal["path", "pickle"] | None] = None
     lora_flags: ClassVar[str]
 
     def __init__(self, url: str, api_key: str | None = None) -> None:
         self._routes = Routes(self.product, url, api_key, self.advice)
 
     @abstractmethod
-    def facts(self) -> EngineFacts:
+    def facts(self, *, broadcast: bool = True) -> EngineFacts:
         """Also checks that the engine is up, and was started with the flags that updates need."""
 
     @abstractmethod
@@ -153,6 +154,17 @@ class Engine(ABC):
         timeout: float,
     ) -> list[Generated]:
         """`sampling` has max_tokens. InvalidArgument means that no replica would take this."""
+
+    def require_local_loads(self) -> None:
+        """Checks that `load_folder` would read the folder."""
+        return
+
+    def load_folder(self, path: str, timeout: float) -> None:
+        """Needs no `begin` or `finish`."""
+        raise NotImplementedError
+
+    def load_pickled(self, tensors: bytes, timeout: float) -> None:
+        raise NotImplementedError
 
     def checksums(self, timeout: float) -> Mapping[str, str]:
         """The checksum of each parameter, by its key in the blueprint."""

@@ -53,9 +53,11 @@ class Sglang(Engine):
     backends = ("nccl", "gloo")
     in_flight_modes = ("Keep", "Abort")
     takes_adapters_by = "pickle"
+    # Its load from disk renames the served model after the folder, and nothing can name it back.
+    takes_staged_weights_by = "pickle"
     lora_flags = "--enable-lora, --max-lora-rank and --lora-target-modules"
 
-    def facts(self) -> EngineFacts:
+    def facts(self, *, broadcast: bool = True) -> EngineFacts:
         self._routes.require_up("/ping")
         # This changes nothing, and shows whether the control routes are open to us. It goes first
         # because in 0.5.9, /server_info hangs on a server that has had no other call.
@@ -162,6 +164,11 @@ class Sglang(Engine):
                 "flush_cache": False,
             }
             self._routes.call("POST", "/update_weights_from_distributed", timeout, body)
+
+    def load_pickled(self, tensors: bytes, timeout: float) -> None:
+        for_each_rank = [base64.b64encode(tensors).decode()] * self._info["tp_size"]
+        body = {"serialized_named_tensors": for_each_rank, "flush_cache": False}
+        self._routes.call("POST", "/update_weights_from_tensor", timeout, body)
 
     def _load_adapter(self, parcel: Parcel, timeout: float) -> None:
         config = dict(parcel.adapter_config or {})
@@ -290,7 +297,7 @@ def _check_setup(info: Any) -> None:
     # SGLang takes an update's rank from the TP rank alone, so such workers would collide.
     if info["pp_size"] > 1 or (info["dp_size"] > 1 and not info.get("enable_dp_attention")):
         raise SyncError(
-            "EngineUnsupported", "SGLang takes no broadcast with pp_size or dp_size above 1"
+            "EngineUnsupported", "SGLang takes no update with pp_size or dp_size above 1"
         )
     if info.get("weight_cache_mode") not in (None, "off"):
         raise SyncError("EngineMisconfigured", "start SGLang with --weight-cache-mode off")

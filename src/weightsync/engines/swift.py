@@ -47,7 +47,7 @@ class Swift(Engine):
     lora_flags = "--vllm_enable_lora true and --vllm_max_lora_rank"
     _plain_names = True
 
-    def facts(self) -> EngineFacts:
+    def facts(self, *, broadcast: bool = True) -> EngineFacts:
         self._routes.require_up("/health/", _PATIENCE)
         with self._routes.expecting("/get_world_size/"):
             world_size = int(self._routes.call("GET", "/get_world_size/", _PATIENCE)["world_size"])

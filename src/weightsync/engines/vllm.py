@@ -30,6 +30,7 @@ from weightsync.errors import SyncError
 
 _NEEDS_NCCL = """start vLLM with --weight-transfer-config '{"backend":"nccl"}'"""
 _PAUSE_MODES = {"Keep": "keep", "Drain": "wait", "Abort": "abort"}
+_FILE_LOADERS = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer")
 # Methods that every worker has, and the form of their answers.
 _ECHOES = {"__repr__": "<.+>", "__sizeof__": r"\d+"}
 _SLEEP_STATE = re.compile(r'^vllm:engine_sleep_state\{.*sleep_state="(\w+)".*\} 1', re.MULTILINE)
@@ -46,9 +47,10 @@ class Vllm(Engine):
     wire = "raw_nccl"
     in_flight_modes = ("Keep", "Drain", "Abort")
     takes_adapters_by = "path"
+    takes_staged_weights_by = "path"
     lora_flags = "--enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
 
-    def facts(self) -> EngineFacts:
+    def facts(self, *, broadcast: bool = True) -> EngineFacts:
         self._routes.require_up("/health")
         release, environment, warning = self._release, {}, None
         with self._routes.expecting("/get_world_size"):
@@ -56,10 +58,12 @@ class Vllm(Engine):
             if not 0 < world_size <= MAX_WORLD_SIZE:
                 raise ValueError(f"a world size of {world_size}")
         with self._routes.expecting("/server_info"):
-            if self._info:
+            if self._info and broadcast:
                 _check_flags(self._info, release)
                 environment = sender_environment(release, self._info)
-        if release.packing == "per-tensor":
+        if not broadcast:
+            self.require_local_loads()
+        elif release.packing == "per-tensor":
             warning = f"vLLM {release.name} is not a known release, so tensors go one at a time"
         return EngineFacts(release.name, world_size, release.packing, warning, environment)
 
@@ -174,6 +178,21 @@ class Vllm(Engine):
             **({} if self._release.packs_at_init else _packed(parcel.group)),
         }
         self._routes.call("POST", "/update_weights", timeout, {"update_info": info})
+
+    def require_local_loads(self) -> None:
+        """A reload uses the loader that the engine booted with, and `dummy` makes weights up."""
+        if self._info is None and not self._release.has_checksums:
+            message = "Relay needs vLLM 0.32 or newer, or a /server_info that works: install pip"
+            raise SyncError("EngineUnsupported", message)
+        if (loader := self._config("load_config").get("load_format", "auto")) not in _FILE_LOADERS:
+            message = (
+                f"with --load-format {str(loader)[:40]}, vLLM would not read what Relay stages"
+            )
+            raise SyncError("EngineMisconfigured", f"{message}: use auto, or the Broadcast mode")
+
+    def load_folder(self, path: str, timeout: float) -> None:
+        body = {"method": "reload_weights", "kwargs": {"weights_path": path}}
+        self._routes.require_ok("POST", "/collective_rpc", timeout, body)
 
     def _load_adapter(self, name: str, path: str, timeout: float) -> None:
         body = {"lora_name": name, "lora_path": path, "load_inplace": self._release.swaps_adapters}

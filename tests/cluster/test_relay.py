@@ -1,0 +1,115 @@
+"""Relay on the cluster."""
+
+import json
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from hack import lab
+from hack.kubectl import condition, is_ready
+from tests.cluster import real_engines
+from tests.cluster.fleet import JOB, calls_to, gate_of, plant, signal_in
+from tests.cluster.real_engines import answers, scale, subject_in
+from tests.engines.subject import PROMPT
+from tests.models import altered, greedy_tokens
+from tests.relay.weights import steps_from
+
+pytestmark = pytest.mark.cluster
+RELAY = {"transfer": {"mode": "Relay"}}
+
+
+def doubles(fleet, replicas, spec=None):
+    template = {"spec": spec or fleet.double_spec()}
+    return {"deployment": {"replicas": replicas, "template": template}, **RELAY}
+
+
+def patch(fleet, **spec):
+    fleet.kubectl("patch", "weightsync", "policy", "--type=merge", "-p", json.dumps({"spec": spec}))
+
+
+def test_real_engines_take_twenty_deltas_under_load(fleet, models, tmp_path):
+    def ask_all_the_time(subject):
+        count = 0
+        while not done.is_set():
+            count += len(subject.generate(2))
+        return count
+
+    def served(folder):
+        return fleet.resource()["status"].get("current", {}).get("name") == folder.name
+
+    real_engines.create_key(fleet)
+    real_engines.opt_in_key(fleet)
+    rollouts = [real_engines.vllm(fleet, broadcast=False), real_engines.sglang(fleet)]
+    first, *steps = steps_from(models / "a", tmp_path, 21)
+    fleet.save(first.name, first)
+    fleet.apply(rollouts=[each | RELAY for each in rollouts])
+    fleet.wait_for("Ready", "Synced", seconds=400)
+    subjects = [subject_in(fleet.pods(each)[0], each) for each in ("vllm", "sglang")]
+    done, updates = threading.Event(), {}
+    with ThreadPoolExecutor() as pool:
+        clients = [pool.submit(ask_all_the_time, each) for each in subjects]
+        try:
+            for folder in steps:
+                fleet.save(folder.name, folder)
+                lab.wait_until(lambda folder=folder: served(folder), folder.name)
+                updates |= {each["attempt"]: each for each in fleet.resource()["status"]["history"]}
+        finally:
+            done.set()
+    assert all(each.result() for each in clients)
+    size = (first / "model.safetensors").stat().st_size
+    deltas = [each for each in updates.values() if each["version"] != first.name]
+    assert [(e["pods"], e["evidence"], e["bytes"] < size / 20) for e in deltas] == [
+        (2, "Checksummed", True)
+    ] * 20
+    for subject in subjects:
+        subject.assert_serves(steps[-1])
+    assert answers(fleet, "sglang") == [greedy_tokens(steps[-1], PROMPT, 12)]
+    assert lab.ask(subjects[1].url, "/v1/models")["data"][0]["id"] == "/shared/boot"
+
+
+def test_pods_recover_join_and_roll_back_with_the_trainer_gone(fleet, models, tmp_path):
+    first, second = steps_from(models / "a", tmp_path, 2)
+    fleet.save("step-1", first)
+    fleet.apply(rollout=doubles(fleet, 2))
+    fleet.wait_until_served("step-1", first)
+
+    victim = fleet.pods()[0]
+    plant(victim, reload_weights="freeze")
+    fleet.save("step-2", second)
+    lab.wait_until(lambda: calls_to(victim).count("reload_weights") == 2, "the load to begin")
+    assert signal_in(fleet.namespace, victim["metadata"]["name"], JOB, signal.SIGKILL)
+    plant(victim, reload_weights="break", thaw=True)
+    lab.wait_until(lambda: gate_of(fleet.pod(victim)) == "False", "the gate to close")
+    plant(victim)
+    fleet.wait_until_served("step-2", second)
+
+    patch(fleet, trainer={"deployment": {"replicas": 0}})
+    fleet.wait_for("SourceReady", "TrainerNotRunning")
+    scale(fleet, 0, 3)
+    fleet.wait_until_served("step-2", second, replicas=3)
+    patch(fleet, version="step-1")
+    fleet.wait_until_served("step-1", first, replicas=3)
+    assert fleet.resource()["status"]["groups"] == []
+
+
+def test_too_little_memory_is_a_condition_and_a_disk_cures_it(fleet, models, tmp_path):
+    ballast = {"mtp.weight": torch.zeros(600 << 20, dtype=torch.uint8)}  # which no engine loads
+    large = altered(models / "a", tmp_path / "large", lambda tensors: tensors.update(ballast))
+    spec = fleet.double_spec()
+    spec["containers"][0]["resources"] = {"limits": {"memory": "700Mi"}}
+    fleet.save("step-1", "b")
+    fleet.apply(rollout=doubles(fleet, 1, spec))
+    fleet.wait_until_served("step-1", "b", replicas=1)
+    fleet.save("step-2", large)
+    fleet.wait_for("Stalled", "InsufficientMemory", "raise the container's memory limit")
+    fleet.assert_serving("step-1", "b")
+
+    on_disk = {"transfer": {"mode": "Relay", "stagingDir": "/shared"}}
+    fleet.apply(rollout=doubles(fleet, 1, spec) | on_disk)
+    fleet.wait_until_served("step-2", "a", replicas=1)
+    (pod,) = fleet.pods()
+    assert (is_ready(pod), pod["status"]["containerStatuses"][0]["restartCount"]) == (True, 0)
+    assert condition(fleet.resource(), "Stalled")["status"] == "False"
