@@ -6,7 +6,7 @@ CONTAINED := unshare --pid --fork --kill-child --mount-proc $(PYTHON)
 LAB := dev nccl vllm cluster product
 OLDER := vllm-0.17.1 vllm-0.26.0 vllm-0.34.0 sglang-0.5.9 sglang-0.5.20
 
-.PHONY: demo test test-all test-quick test-gpu lint generate bench clean
+.PHONY: demo test test-all test-quick test-gpu lint generate bench clean _test-light _test-cluster
 
 demo:
 	@hack/cluster/check.sh
@@ -16,7 +16,14 @@ demo:
 test: lint
 	@hack/cluster/check.sh
 	hack/install.sh $(LAB) sglang swift
-	$(CONTAINED) -m pytest -m "not cluster and not extended"
+	$(CONTAINED) -m pytest -m "engine and not extended"
+	$(MAKE) -j2 --output-sync --no-print-directory _test-light _test-cluster
+
+# These two run side by side, since both spend much of their time waiting.
+_test-light:
+	$(CONTAINED) -m pytest -m "not (engine or cluster or extended)"
+
+_test-cluster:
 	$(ON_CLUSTER) -m pytest -m "cluster and not extended"
 
 test-all: test
@@ -45,11 +52,16 @@ generate:
 	$(PYTHON) hack/generate.py
 
 bench:
-	@hack/install.sh dev nccl vllm model
+	@hack/cluster/check.sh
+	@hack/install.sh $(LAB) sglang model
 	rm -f build/bench.json
 	$(PYTHON) -m benchmarks.publish
 	$(PYTHON) -m benchmarks.merge_memory
 	benchmarks/isolated.sh $(PYTHON) -m benchmarks.broadcast $(ARGS)
+	benchmarks/isolated.sh $(PYTHON) -m benchmarks.relay
+	benchmarks/isolated.sh $(PYTHON) -m benchmarks.pause
+	$(ON_CLUSTER) -m benchmarks.overhead
+	$(PYTHON) -m benchmarks.results
 
 clean:
 	rm -rf .venv build dist

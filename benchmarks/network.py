@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from pathlib import Path
 
 SENDER = "10.99.0.1"
 _SWITCH = "ip netns exec switch"
@@ -41,6 +42,12 @@ def shape(receivers: int, megabits: int) -> None:
             f"{_inside(number)} tc qdisc replace dev eth0 {limit}",
             f"{_SWITCH} tc qdisc replace dev port{number} {limit}",
         )
+
+
+def bytes_sent() -> int:
+    """Out of this host's interface."""
+    (line,) = (each for each in Path("/proc/net/dev").read_text().splitlines() if "eth0:" in each)
+    return int(line.partition(":")[2].split()[8])
 
 
 def _inside(number: int) -> str:
