@@ -39,6 +39,8 @@ def encode(old: Version | None, new: Version) -> bytes:
 
 @contextlib.contextmanager
 def applied(old: Version, delta: bytes) -> Iterator[Version]:
+    if not delta.startswith(b"sha256:"):
+        raise ValueError("FILE is not a delta")
     if (base := delta.partition(b"\n")[0]) != old.digest.encode():
         raise ValueError(f"the delta's base is {base[:80].decode()}, but OLD is {old.digest}")
     depot = Depot()

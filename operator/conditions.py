@@ -75,6 +75,13 @@ def _verdict(
     elif snapshot.source and target and not _is_within_reach(snapshot, versions):
         gone = f"{resource.spec.source.path or 'the trainer'} no longer holds {target.name}"
         of_source = [("VersionUnavailable", gone, False)]
+    staged, pinned = (
+        [*{each.name: None for each in reversed(snapshot.staged)}],
+        resource.spec.pinned,
+    )
+    if staged and pinned and pinned not in staged and not (on_target or snapshot.job.trainer):
+        message = f"no trainer runs, and no pod holds {pinned}; they hold {some_of(staged, 8)}"
+        of_source = [("VersionUnavailable", message, False)]
     # What pods make of the old target matters less than that the one asked for is missing.
     troubles += of_pods + of_source if on_target else of_source + of_pods
     age = snapshot.now - resource.metadata.creation_timestamp.timestamp()
@@ -100,7 +107,8 @@ def _verdict(
 
 def _is_within_reach(snapshot: Snapshot, versions: Versions) -> bool:
     """What only Relay pods hold is of no use to a broadcast."""
-    if snapshot.source and versions.offered in snapshot.source.held:
+    source = snapshot.source
+    if source and versions.offered and versions.offered in (source.chosen, *source.held):
         return True
     behind = [each for each in snapshot.replicas if not each.serves(versions.target)]
     return versions.offered is not None and all(each.rollout.relays for each in behind)

@@ -38,7 +38,8 @@ def _lags(snapshot: Snapshot, versions: Versions, replica: Replica, record: Reco
     if limit is None or target is None or snapshot.deleting or replica.serves(target):
         return False
     freshest = snapshot.freshest.get(replica.rollout.name, 0)
-    return record.sequence < min(target.sequence - limit, freshest)
+    mark = target.sequence if freshest >= target.sequence - limit else freshest
+    return record.sequence < mark - limit
 
 
 def _first_gate(

@@ -20,6 +20,7 @@ GATHER_SECONDS = 10.0
 class Want:
     version: VersionInfo
     base: VersionInfo | None = None  # for an adapter, if the replica lacks it
+    load: bool = True  # if not, a Relay pod serves it already, and only lacks a staged copy
 
 
 Wants = Mapping[str, Want | None]  # by replica key

@@ -115,7 +115,7 @@ def _add_waves(snapshot: Snapshot, plan: Plan, orders: Orders) -> None:
         orders.attempt += 1
         update = _update_order(snapshot, plan, wave.want, wave.members, orders.attempt)
         orders.relays += orders_for(snapshot, plan.versions, wave, update)
-        updates |= {each.pod.name: update for each in wave.members}
+        updates |= {each.pod.name: update for each in wave.members if wave.want.load}
     pods: dict[tuple[int, bool | None], list[str]] = {}
     for pod, order in sorted(updates.items()):
         if order:

@@ -42,8 +42,8 @@ class Plan:
 
     @cached_property
     def ordered(self) -> dict[str, VersionInfo]:
-        """What this pass sends, by replica key."""
-        sent: list[Delivery | Wave] = [*self.deliver, *self.waves]
+        """What this pass has engines load, by replica key."""
+        sent: list[Delivery | Wave] = [*self.deliver, *(e for e in self.waves if e.want.load)]
         return {member.key: each.want.version for each in sent for member in each.members}
 
 

@@ -83,6 +83,7 @@ class Pod:
     takes_seed: bool = False  # it has the init container that waits for `seed_flags`
     seed_flags: str | None = None
     node: str = ""
+    ready: bool = False
 
     def build(self, name: str | None) -> Build:
         return self.builds[name or next(iter(self.builds))]
@@ -152,6 +153,7 @@ def read_pod(body: Json) -> Pod:
         builds={each["name"]: _build(each, body) for each in spec["containers"]},
         takes_seed=any(each["name"] == SEED_CONTAINER for each in spec.get("initContainers", [])),
         seed_flags=metadata.get("annotations", {}).get(SEED_ANNOTATION),
+        ready=conditions.get("Ready", False),
         node=spec.get("nodeName", ""),
     )
 

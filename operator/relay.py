@@ -32,7 +32,7 @@ def plan_waves(snapshot: Snapshot, wants: Wants, held_back: Collection[str]) -> 
         if not (replica.rollout.relays and want) or replica.key in held_back:
             continue
         starting |= not (state or snapshot.helpers.get(replica.key, Helper()).problem)
-        if state and not state.running and replica.key not in snapshot.group_of:
+        if state and not state.getting and replica.key not in snapshot.group_of:
             cohorts[want, _start_of(state, want.version)].append(replica)
     waves: list[Wave] = []
     # Pods that need only a delta go first, and so can feed those that need everything.
@@ -66,12 +66,12 @@ def _routes(
     for replica in snapshot.replicas:
         if replica.key in taking or not (state := snapshot.relay_of(replica.key)):
             continue
-        coming = just_ordered.get(replica.key) or state.running
+        coming = just_ordered.get(replica.key) or state.getting
         if want.version in state.held:
             feeders[_site(snapshot, replica)] = rank(state.held, 0)
         elif coming and coming.version == want.version:
             # The last to be ordered is the least likely to have children already.
-            age = snapshot.resource.status.attempt - state.running.attempt if state.running else 0
+            age = snapshot.resource.status.attempt - state.getting.attempt if state.getting else 0
             held = [*state.held, *filter(None, [coming.base])]
             feeders[_site(snapshot, replica)] = rank(held, 1 + max(0, age))
     if (source := snapshot.source) and snapshot.job.address and want.version in source.held:
@@ -109,6 +109,7 @@ def orders_for(
                 bucket_bytes=units.bucket_bytes(rollout.transfer.bucket_size),
                 keep=keep,
                 beneath=beneath,
+                load=wave.want.load,
                 staging_dir=rollout.transfer.staging_dir or None,
             )
         )

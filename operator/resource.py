@@ -171,8 +171,8 @@ class Strategy(_Model):
     to new requests until the update ends; with Keep, they wait. The default is Keep, but ms-swift
     has only Drain."""
     max_lag: int | None = Field(None, ge=0, le=1_000_000)
-    """How many versions a pod may be behind the target and be ready. The pods that are least behind
-    are ready regardless. The default is no limit."""
+    """How many versions a pod may be behind the target and be ready. If no ready pod is that
+    close, it counts from the newest ready one, so some always are. The default is no limit."""
 
 
 class SecretKey(_Model):

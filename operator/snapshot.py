@@ -228,13 +228,16 @@ class Snapshot:
 
     @cached_property
     def freshest(self) -> dict[str, int]:
-        """By rollout, the highest sequence among the replicas that can serve."""
-        highest: dict[str, int] = {}
+        """By rollout, the highest sequence that takes traffic, or with none, that could.
+
+        A gate takes a while to show in a pod's readiness, so an open one is not enough.
+        """
+        highest: dict[str, tuple[bool, int]] = {}
         for each in self.replicas:
             if each.record and each.certain and not (each.asleep or each.probe.silent_since):
-                name = each.rollout.name
-                highest[name] = max(highest.get(name, 0), each.record.sequence)
-        return highest
+                own = each.pod.ready and bool(each.pod.gate), each.record.sequence
+                highest[each.rollout.name] = max(own, highest.get(each.rollout.name, own))
+        return {rollout: sequence for rollout, (_, sequence) in highest.items()}
 
     def is_relaying(self, replica: Replica) -> bool:
         lease = self.relay_leases.get(replica.pod.name)

@@ -63,12 +63,21 @@ def choose_versions(snapshot: Snapshot) -> Versions:
     )
 
 
+def _missing_copy(snapshot: Snapshot, versions: Versions, replica: Replica) -> Want | None:
+    """After a fork, a change of mode or a new job, a pod has nothing for peers or for a delta."""
+    state, version = snapshot.relay_of(replica.key), versions.offered
+    if not (replica.rollout.relays and state and version) or version in state.held:
+        return None
+    base = versions.wholes.get(versions.bases.get(version.stamp, BOOT_WEIGHTS))
+    return Want(version, base, load=False)
+
+
 def needed_by_stragglers(snapshot: Snapshot) -> list[VersionInfo]:
     """What Relay pods are getting, or will need a delta from. Pods that have little come first."""
     needed: dict[VersionInfo | None, None] = {}
     live = {each.key for each in snapshot.replicas if not each.probe.problem}
     for key, state in sorted(snapshot.relays.items(), key=lambda item: len(item[1].held)):
-        running = [state.running.base, state.running.version] if state.running else []
+        running = [state.getting.base, state.getting.version] if state.getting else []
         needed |= dict.fromkeys([*running, *state.held[-1:]] if key in live else [])
     return [each for each in needed if each][:_STRAGGLERS_VERSIONS]
 
@@ -83,8 +92,10 @@ def _known_bases(snapshot: Snapshot) -> dict[str, VersionInfo]:
 def wanted_by(snapshot: Snapshot, versions: Versions, replica: Replica) -> Want | None:
     if snapshot.deleting or snapshot.job.retiring:
         return None
-    if not is_fit(replica, snapshot.now) or replica.serves(versions.target):
+    if not is_fit(replica, snapshot.now):
         return None
+    if replica.serves(versions.target):
+        return _missing_copy(snapshot, versions, replica)
     choices = (
         None if versions.withheld else versions.offered,
         None if replica.certain else versions.fallback,

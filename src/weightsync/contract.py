@@ -262,6 +262,11 @@ class RelayState:
     running: UpdateOrder | None = None
     loading: bool = False
     last: UpdateReport | None = None
+    stocking: UpdateOrder | None = None  # in place of `running`, if it leaves the engine alone
+
+    @property
+    def getting(self) -> UpdateOrder | None:
+        return self.running or self.stocking
 
 
 @dataclass(frozen=True)

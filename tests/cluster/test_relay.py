@@ -3,6 +3,7 @@
 import json
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -73,13 +74,18 @@ def test_real_engines_take_twenty_deltas_under_load(fleet, models, tmp_path):
 def test_pods_recover_join_and_roll_back_with_the_trainer_gone(fleet, models, tmp_path):
     first, second = steps_from(models / "a", tmp_path, 2)
     fleet.save("step-1", first)
-    fleet.apply(rollout=doubles(fleet, 2))
+    fleet.apply()
     fleet.wait_until_served("step-1", first)
+    fleet.apply(rollout=doubles(fleet, 2))  # from Broadcast, so step-1 is staged but not loaded
+    fleet.wait_for("Ready", "Synced")
+    for pod in fleet.pods():
+        look = ("exec", pod["metadata"]["name"], "--", "sh", "-c", "ls /tmp/weightsync-*/* || true")
+        lab.wait_until(lambda look=look: "safetensors" in fleet.kubectl(*look), "a staged copy")
 
     victim = fleet.pods()[0]
     plant(victim, reload_weights="freeze")
     fleet.save("step-2", second)
-    lab.wait_until(lambda: calls_to(victim).count("reload_weights") == 2, "the load to begin")
+    lab.wait_until(lambda: calls_to(victim).count("reload_weights") == 1, "the load to begin")
     assert signal_in(fleet.namespace, victim["metadata"]["name"], JOB, signal.SIGKILL)
     plant(victim, reload_weights="break", thaw=True)
     lab.wait_until(lambda: gate_of(fleet.pod(victim)) == "False", "the gate to close")
@@ -113,3 +119,40 @@ def test_too_little_memory_is_a_condition_and_a_disk_cures_it(fleet, models, tmp
     (pod,) = fleet.pods()
     assert (is_ready(pod), pod["status"]["containerStatuses"][0]["restartCount"]) == (True, 0)
     assert condition(fleet.resource(), "Stalled")["status"] == "False"
+
+
+RESTLESS_TRAINER = """
+import itertools, os, time, weightsync
+from safetensors.torch import load_file, save_file
+weights = {k: v.clone() for k, v in load_file("/shared/boot/model.safetensors").items()}
+for step in itertools.count():
+    weights["lm_head.weight"][step % 300, :8] += 1
+    if os.path.exists("/shared/stop"):
+        save_file(weights, "/shared/last/model.safetensors")
+        weightsync.publish(weights, "last").wait()
+        time.sleep(9999)
+    weightsync.publish(weights, f"step-{step}")
+    time.sleep(0.1)
+"""
+
+
+@pytest.mark.extended
+def test_a_joiner_catches_up_and_some_pod_stays_ready_under_a_restless_trainer(fleet):
+    trainer = fleet.pod_spec("publisher", args=["-c", RESTLESS_TRAINER])
+    fleet.apply(
+        rollout=doubles(fleet, 2) | {"strategy": {"maxLag": 1}},
+        trainer={"deployment": {"template": {"spec": trainer}}},
+        source={},
+    )
+    lab.wait_until(lambda: len(fleet.resource()["status"].get("history", [])) == 10, "updates")
+    lab.wait_until(lambda: any(map(is_ready, fleet.pods())), "a ready pod")
+    scale(fleet, 0, 3)
+    were_ready, end = set(), time.monotonic() + 30
+    while time.monotonic() < end or len(were_ready) < 3:
+        ready = {each["metadata"]["name"] for each in fleet.pods() if is_ready(each)}
+        assert ready
+        assert time.monotonic() < end + 90
+        were_ready |= ready
+    (fleet.shared / "last").mkdir()
+    (fleet.shared / "stop").touch()
+    fleet.wait_until_served("last", fleet.shared / "last", replicas=3)

@@ -113,6 +113,31 @@ def test_with_no_trainer_pods_feed_a_joiner_and_roll_back():
     assert parents(back) == {"a": (A, [[], []]), "new": (A, [["a"]] * 2)}
 
 
+def test_a_pin_that_nobody_holds_is_named():
+    status = Status(target=ref(B, 2), current=ref(B, 2))
+    result = relayed(
+        [replica("a", B)], {"a": job("a", A, B)}, status=status, trainer=False, version="x"
+    )
+    assert result.verdict == ("Stalled", "VersionUnavailable")
+    assert "no pod holds x; they hold step-2, step-1" in result.message
+
+
+def test_a_pod_that_serves_the_target_stages_it_with_no_pause():
+    result = relayed([replica("a", A)], {"a": job("a")}, status=Status(target=ref(A)))
+    assert [(each.want.version, each.want.load) for each in result.plan.waves] == [(A, False)]
+    assert (result.verdict, result.plan.ordered) == (("Ready", "Synced"), {})
+
+
+def test_a_lagging_pod_stays_ready_until_a_newer_one_really_is():
+    for ready, gates in ((False, [True, True]), (True, [False, True])):
+        old, new = replica("old", A), replica("new", C)
+        old = replace(old, pod=replace(old.pod, ready=True))
+        new = replace(new, pod=replace(new.pod, ready=ready))
+        status = Status(target=ref(C, 5))
+        result = relayed([old, new], {}, status=status, strategy={"maxLag": 0}, latest=C)
+        assert [*result.gates.values()] == gates
+
+
 def test_whole_copies_wait_a_moment_for_jobs_that_are_starting():
     for since, ordered in ((NOW - 1, []), (NOW - 4, ["a"])):
         pods = [replica("a", waiting_since=since), replica("b")]
@@ -163,7 +188,7 @@ def test_a_wave_enters_history_once_when_its_last_pod_ends():
         (None, [5, 1], [True, True]),
         (1, [5, 4, 3], [True, True, False]),
         (0, [5, 4], [True, False]),
-        (1, [2, 2, 1], [True, True, False]),  # nobody can take the target
+        (1, [3, 2, 1], [True, True, False]),  # nobody keeps up with the target
     ],
 )
 def test_max_lag_decides_which_pods_are_ready(limit, sequences, gates):

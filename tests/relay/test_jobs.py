@@ -294,16 +294,15 @@ def test_a_failed_load_stays_paused_and_is_repeated_from_the_staged_copy(
     assert (holds(engine, models / "a"), engine.paused, engine.label) == (True, False, "a")
 
 
-def test_what_the_engine_serves_is_kept_while_later_versions_are_refused(
-    hire, start_double, models, tmp_path
-):
+def test_refused_versions_take_the_place_of_no_good_one(hire, start_double, models, tmp_path):
     engine, source = start_double(), hire()
     pod = hire("vllm", engine.url)
-    relay(source.take(models / "a"), [pod], [source])
+    for name in "ba":
+        relay(source.take(models / name), [pod], [source])
     for number in range(3):
         bad = altered(models / "b", tmp_path / f"bad-{number}", rms_norm_eps=number + 1.0)
         assert problem_of(relay(source.take(bad), [pod], [source])[0]).reason == "VersionRefused"
-    assert (pod.held, engine.calls.count("pause")) == (["a", "bad-1", "bad-2"], 1)
+    assert (pod.held, engine.calls.count("pause")) == (["b", "a", "bad-2"], 2)
 
 
 def test_a_job_does_not_stop_or_take_an_order_in_mid_load(hire, start_double, models):

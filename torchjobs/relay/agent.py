@@ -33,12 +33,13 @@ class Agent:
         self._changed, self._lock, self._stopped = changed, lock, stopped
         self._receiver: Receiver | None = None
         self._served: set[str] = set()  # stamps, of what the engine last took
+        self._refused: set[str] = set()
 
     def start(self, order: RelayOrder) -> None:
-        if self.state.running or order.engine not in DRIVERS:
+        if self.state.getting or order.engine not in DRIVERS:
             raise SyncError("CommandRefused", "an update is running, or the engine is unknown")
         self.depot.expect(order.update.attempt, [each.stamp for each in order.versions])
-        self._set(running=order.update)
+        self._set(**{"running" if order.load else "stocking": order.update})
         threading.Thread(target=self._live, args=(order,), daemon=True).start()
 
     def _set(self, **changes: Any) -> None:
@@ -62,7 +63,7 @@ class Agent:
         held, bases = self.depot.held, self.state.bases
         bases = bases | ({update.version.stamp: order.beneath} if order.beneath else {})
         bases = {each.stamp: bases[each.stamp] for each in held if each.stamp in bases}
-        self._set(running=None, loading=False, last=report, held=held, bases=bases)
+        self._set(running=None, stocking=None, loading=False, last=report, held=held, bases=bases)
 
     def _run(self, order: RelayOrder) -> UpdateReport:
         update, started = order.update, time.monotonic()
@@ -106,10 +107,17 @@ class Agent:
             outcomes = (
                 Update(update, cargo, None, [self._receiver], handover=handover).run().outcomes
             )
+        self._refused &= {each.stamp for each in self.depot.held if each != update.version}
+        if outcomes[member.key].result == "Refused":
+            self._refused.add(update.version.stamp)
         if outcomes[member.key].result == "Updated":
             self._served = {each.stamp for each in (update.version, order.beneath) if each}
         return outcomes
 
     def _worth_keeping(self, order: RelayOrder, held: list[VersionInfo]) -> set[str]:
-        adapters, wholes = ([e.stamp for e in held if e.adapter == kind] for kind in (True, False))
-        return {*adapters[-order.retain :], *wholes[-order.retain :], *self._served, *order.keep}
+        """A refused version stays for other pods until the next, and takes no good one's place."""
+        good = [each for each in held if each.stamp not in self._refused]
+        adapters, wholes = ([e.stamp for e in good if e.adapter == kind] for kind in (True, False))
+        newest = [each.stamp for each in held[-1:]]
+        retained = [*adapters[-order.retain :], *wholes[-order.retain :]]
+        return {*retained, *newest, *self._served, *order.keep}

@@ -389,7 +389,8 @@ spec:
                           minimum: 0
                           type: integer
                           description: How many versions a pod may be behind the target and be ready.
-                            The pods that are least behind are ready regardless. The default is no limit.
+                            If no ready pod is that close, it counts from the newest ready one, so some
+                            always are. The default is no limit.
                       type: object
                       default: {}
                       description: How an update treats traffic.
