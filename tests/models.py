@@ -1,6 +1,8 @@
 """Checkpoints written by the real libraries, and the truth about them."""
 
+import contextlib
 import json
+import random
 import shutil
 import socket
 
@@ -121,6 +123,12 @@ def greedy_tokens(folder, prompt, count, adapter=None):
     return tokens[0, len(prompt) :].tolist()
 
 
+_PORTS = iter(random.SystemRandom().sample(range(15_000, 29_000), 5_000))
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Not an ephemeral one, which a connection could take while a server starts."""
+    for port in _PORTS:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("no port is free")

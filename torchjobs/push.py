@@ -21,7 +21,8 @@ from weightsync.torchjobs.update import Update, for_each
 
 _JOIN_SECONDS = 60.0
 # For groups that engines host. ms-swift's own client begins at the same port.
-_ENGINE_PORT, _PORT_TRIES = 51216, 8
+# ms-swift's own default is an ephemeral port, which any outgoing connection may be holding.
+_ENGINE_PORT, _PORT_TRIES = 29216, 8
 
 
 class Push:

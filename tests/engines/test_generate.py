@@ -62,17 +62,19 @@ def test_ms_swift_takes_text(announce, swift, models):
 
 def test_an_answer_is_never_credited_to_a_version_that_did_not_make_it(announce, vllm, models):
     generate, engine = Vllm.generate, Subject("vllm", vllm)
+    news = threading.Timer(0.5, announce, [member("v", vllm, "b")])
 
     def update_first(*arguments):
         monkeypatch.undo()
         push.update(version_of(models / "b"))
-        threading.Timer(0.5, announce, [member("v", vllm, "b")]).start()
+        news.start()
         return generate(*arguments)
 
     with engine.pushing() as push, pytest.MonkeyPatch.context() as monkeypatch:
         push.update(version_of(models / "a"))
         monkeypatch.setattr(Vllm, "generate", update_first)
         (answer,) = announce(member("v", vllm)).generate([PROMPT], **GREEDY)
+    news.join()
     assert (answer.version, answer.tokens) == ("b", greedy_tokens(models / "b", PROMPT, 4))
 
 
