@@ -15,7 +15,7 @@ demo:
 
 test: lint
 	@hack/cluster/check.sh
-	hack/install.sh $(LAB) sglang swift
+	hack/install.sh $(LAB) sglang swift model
 	$(CONTAINED) -m pytest -m "engine and not extended"
 	$(MAKE) -j2 --output-sync --no-print-directory _test-light _test-cluster
 
