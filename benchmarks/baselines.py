@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from benchmarks.network import SENDER
 from hack.lab import ask
 from weightsync.contract import GroupOrder, Member
+from weightsync.engines.base import Parcel
 from weightsync.engines.invite import invite
 from weightsync.engines.vllm import Vllm
 from weightsync.manifest import TensorSpec
@@ -30,6 +31,7 @@ class Baselines:
         listener = socket.create_server((SENDER, 0))
         members = [Member(url, url, url, 1) for url in urls]
         order = GroupOrder(1, "vllm", *listener.getsockname(), members, "per-tensor", 1 << 30, 120)
+        self._order, self._engines = order, {url: Vllm(url) for url in urls}
         joining = self._pool.submit(invite, order)
         self._wire.form(listener, order.world_size, order.join_seconds)
         assert not joining.result()
@@ -49,7 +51,8 @@ class Baselines:
                 specs = [
                     TensorSpec(name, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
                 ]
-                self._exchange(lambda url, specs=specs: Vllm(url).receive(specs, [], 120), tensor)
+                parcel = Parcel(specs, group=self._order)
+                self._exchange(lambda url, p=parcel: self._engines[url].receive(p, 120), tensor)
             return time.monotonic() - started
 
     def _exchange(self, request: Callable[[str], object], data: torch.Tensor) -> None:

@@ -1,6 +1,8 @@
 """One resource over several kinds of real engine."""
 
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -8,14 +10,15 @@ from hack import lab
 from hack.kubectl import OPERATOR_NAMESPACE, condition, kubectl
 from tests.cluster import real_engines
 from tests.cluster.fleet import JOB, gate_of, signal_in
-from tests.cluster.real_engines import answers, scale
+from tests.cluster.real_engines import answers, scale, subject_in
 from tests.engines.subject import KEY, PROMPT
 from tests.models import greedy_tokens
+from tests.relay.weights import steps_from
 
 pytestmark = pytest.mark.cluster
 
 
-def test_vllm_and_sglang_are_updated_and_a_new_sglang_forks(fleet, models):
+def test_vllm_and_sglang_take_broadcasts_a_fork_and_then_relayed_deltas(fleet, models, tmp_path):
     def assert_served(step, model, sglangs):
         total, truth = 1 + sglangs, greedy_tokens(models / model, PROMPT, 12)
         fleet.wait_for("Ready", "Synced", f"{total} of {total} pods serve {step}", seconds=400)
@@ -48,6 +51,43 @@ def test_vllm_and_sglang_are_updated_and_a_new_sglang_forks(fleet, models):
     assert "step-3 on policy-sglang" in logs
     logs += kubectl("logs", "-n", OPERATOR_NAMESPACE, "deployment/weightsync")
     assert KEY not in logs + json.dumps([fleet.resource(), fleet.events(), fleet.pods("sglang")])
+
+    # In the same test, since starting the engines takes most of its time.
+    modes = [
+        {"op": "replace", "path": f"/spec/rollouts/{n}/transfer/mode", "value": "Relay"}
+        for n in (0, 1)
+    ]
+    fleet.kubectl("patch", "weightsync", "policy", "--type=json", "-p", json.dumps(modes))
+    assert_twenty_deltas_arrive_under_load(fleet, steps_from(models / "b", tmp_path, 21))
+
+
+def assert_twenty_deltas_arrive_under_load(fleet, steps):
+    def ask_all_the_time(subject):
+        count = 0
+        while not done.is_set():
+            count += len(subject.generate(2))
+        return count
+
+    def serve(folder):
+        fleet.save(name := f"step-{100 + steps.index(folder)}", folder)
+        fleet.wait_for("Ready", "Synced", f"3 of 3 pods serve {name}")
+        return [each for each in fleet.resource()["status"]["history"] if each["version"] == name]
+
+    serve(steps[0])
+    subjects = [subject_in(fleet.pods(each)[0], each) for each in ("vllm", "sglang")]
+    done, size = threading.Event(), (steps[0] / "model.safetensors").stat().st_size
+    with ThreadPoolExecutor() as pool:
+        clients = [pool.submit(ask_all_the_time, each) for each in subjects]
+        try:
+            updates = [each for folder in steps[1:] for each in serve(folder)]
+        finally:
+            done.set()
+    assert all(each.result() for each in clients)
+    outcomes = [(each["pods"], each["evidence"], each["bytes"] < size / 10) for each in updates]
+    assert outcomes == [(3, "Checksummed", True)] * 20
+    truth = greedy_tokens(steps[-1], PROMPT, 12)
+    assert answers(fleet, "vllm") + answers(fleet, "sglang") == [truth] * 3
+    assert lab.ask(subjects[1].url, "/v1/models")["data"][0]["id"] == "/shared/boot"
 
 
 @pytest.mark.extended

@@ -2,20 +2,16 @@
 
 import json
 import signal
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from hack import lab
 from hack.kubectl import condition, is_ready
-from tests.cluster import real_engines
 from tests.cluster.fleet import JOB, calls_to, gate_of, plant, signal_in
-from tests.cluster.real_engines import answers, scale, subject_in
-from tests.engines.subject import PROMPT
-from tests.models import altered, greedy_tokens
+from tests.cluster.real_engines import scale
+from tests.models import altered
 from tests.relay.weights import steps_from
 
 pytestmark = pytest.mark.cluster
@@ -29,46 +25,6 @@ def doubles(fleet, replicas, spec=None):
 
 def patch(fleet, **spec):
     fleet.kubectl("patch", "weightsync", "policy", "--type=merge", "-p", json.dumps({"spec": spec}))
-
-
-def test_real_engines_take_twenty_deltas_under_load(fleet, models, tmp_path):
-    def ask_all_the_time(subject):
-        count = 0
-        while not done.is_set():
-            count += len(subject.generate(2))
-        return count
-
-    def served(folder):
-        return fleet.resource()["status"].get("current", {}).get("name") == folder.name
-
-    real_engines.create_key(fleet)
-    real_engines.opt_in_key(fleet)
-    rollouts = [real_engines.vllm(fleet, broadcast=False), real_engines.sglang(fleet)]
-    first, *steps = steps_from(models / "a", tmp_path, 21)
-    fleet.save(first.name, first)
-    fleet.apply(rollouts=[each | RELAY for each in rollouts])
-    fleet.wait_for("Ready", "Synced", seconds=400)
-    subjects = [subject_in(fleet.pods(each)[0], each) for each in ("vllm", "sglang")]
-    done, updates = threading.Event(), {}
-    with ThreadPoolExecutor() as pool:
-        clients = [pool.submit(ask_all_the_time, each) for each in subjects]
-        try:
-            for folder in steps:
-                fleet.save(folder.name, folder)
-                lab.wait_until(lambda folder=folder: served(folder), folder.name)
-                updates |= {each["attempt"]: each for each in fleet.resource()["status"]["history"]}
-        finally:
-            done.set()
-    assert all(each.result() for each in clients)
-    size = (first / "model.safetensors").stat().st_size
-    deltas = [each for each in updates.values() if each["version"] != first.name]
-    assert [(e["pods"], e["evidence"], e["bytes"] < size / 20) for e in deltas] == [
-        (2, "Checksummed", True)
-    ] * 20
-    for subject in subjects:
-        subject.assert_serves(steps[-1])
-    assert answers(fleet, "sglang") == [greedy_tokens(steps[-1], PROMPT, 12)]
-    assert lab.ask(subjects[1].url, "/v1/models")["data"][0]["id"] == "/shared/boot"
 
 
 def test_pods_recover_join_and_roll_back_with_the_trainer_gone(fleet, models, tmp_path):

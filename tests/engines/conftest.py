@@ -10,6 +10,16 @@ from weightsync.engines.sglang import Sglang
 from weightsync.podhttp import base_url
 
 LOOPBACK = "127.0.0.1"
+# Each takes a minute, and its engine is in `make test` in another form.
+EXTENDED_SERVERS = {"older_sglang", "sglang_lora", "vllm_tp2"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        if EXTENDED_SERVERS & {*item.fixturenames, *(e for e in parameters if isinstance(e, str))}:
+            item.add_marker(pytest.mark.extended)
 
 
 @pytest.fixture(scope="session")

@@ -14,8 +14,7 @@ from weightsync.engines.base import HALF_LOADED, Pulse
 from weightsync.errors import SyncError
 
 pytestmark = pytest.mark.engine
-OLDER_SGLANG = pytest.param("older_sglang", marks=pytest.mark.extended)
-PAUSING = ["double", "vllm", "sglang", OLDER_SGLANG]
+PAUSING = ["double", "vllm", "sglang", "older_sglang"]
 ONE_RANK = [*PAUSING, "swift"]
 # With several ranks, vLLM does not recover from a worker's error.
 one_rank = pytest.mark.parametrize("engine", ONE_RANK, indirect=True)

@@ -12,11 +12,10 @@ from tests.relay.weights import steps_from
 from weightsync.errors import SyncError
 
 pytestmark = pytest.mark.engine
-OLDER_SGLANG = pytest.param("older_sglang", marks=pytest.mark.extended)
 
 
 @pytest.mark.parametrize(
-    "kind", ["double", "vllm", "vllm_lora", "vllm_tp2", "sglang", OLDER_SGLANG]
+    "kind", ["double", "vllm", "vllm_lora", "vllm_tp2", "sglang", "older_sglang"]
 )
 def test_a_whole_version_a_delta_and_a_rollback(
     request, hire, start_double, models, tmp_path, kind
