@@ -20,8 +20,8 @@ from weightsync.torchjobs.source import describe
 from weightsync.torchjobs.update import Update, for_each
 
 _JOIN_SECONDS = 60.0
-# For groups that engines host. ms-swift's own client begins at the same port.
-# ms-swift's own default is an ephemeral port, which any outgoing connection may be holding.
+# For groups that engines host. ms-swift's own default is an ephemeral port, which any outgoing
+# connection may be holding.
 _ENGINE_PORT, _PORT_TRIES = 29216, 8
 
 
