@@ -83,7 +83,7 @@ def assert_twenty_deltas_arrive_under_load(fleet, steps):
         finally:
             done.set()
     assert all(each.result() for each in clients)
-    outcomes = [(each["pods"], each["evidence"], each["bytes"] < size / 10) for each in updates]
+    outcomes = [(each["pods"], each["evidence"], each["bytes"] / 3 < size / 40) for each in updates]
     assert outcomes == [(3, "Checksummed", True)] * 20
     truth = greedy_tokens(steps[-1], PROMPT, 12)
     assert answers(fleet, "vllm") + answers(fleet, "sglang") == [truth] * 3

@@ -115,11 +115,11 @@ def test_requests_that_keep_arriving_never_meet_a_mix_of_two_versions(engine, mo
         push.update(version_of(models / "a"))
         clients = [pool.submit(keep_asking) for _ in range(3)]
         try:
-            for name in "bab":
+            for name in "baba":
                 assert (
                     push.update(version_of(models / name)).outcomes[engine.url].result == "Updated"
                 )
-                assert engine.generate(4) == greedy_tokens(models / name, PROMPT, 4)
+                assert engine.generate() == greedy_tokens(models / name, PROMPT, 12)
         finally:
             done.set()
         for client in clients:
